@@ -1,0 +1,27 @@
+"""Align Hugging Face language models on Megatron-Core. The names here are the whole public Python API."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from megalign.data.sample import Group, Sample
+    from megalign.engine.batch import Batch
+    from megalign.engine.engine import Engine
+    from megalign.engine.loss import Loss, Outputs
+    from megalign.engine.settings import Optim, Parallel
+    from megalign.errors import NonFiniteError, UserError
+
+__version__ = "0.1.0"
+
+__all__ = ["Batch", "Engine", "Group", "Loss", "NonFiniteError", "Optim", "Outputs", "Parallel", "Sample", "UserError"]
+
+# Cheapest first, and imported on demand: the command line must not wait for Megatron to print its help.
+_HOMES = ["errors", "engine.settings", "data.sample", "engine.loss", "engine.batch", "engine.engine"]
+
+
+def __getattr__(name: str) -> Any:
+    if name in __all__:
+        for home in _HOMES:
+            if hasattr(module := import_module(f"megalign.{home}"), name):
+                return getattr(module, name)
+    raise AttributeError(f"module 'megalign' has no attribute {name!r}")

@@ -1,0 +1,29 @@
+"""Failures that end in one short message instead of a traceback."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class MegalignError(Exception):
+    """A failure whose message says all that a user needs."""
+
+    status = 1
+
+
+class UserError(MegalignError):
+    """Something that the user gave cannot be used."""
+
+    status = 2
+
+
+class NonFiniteError(MegalignError):
+    """A loss or gradient is NaN or infinite. The weights have not been touched."""
+
+
+def nearest(word: str, known: Iterable[str]) -> str:
+    return get_close_matches(word, list(known), n=1, cutoff=0)[0]
+
+
+def first_line(error: BaseException) -> str:
+    """The gist of another package's exception."""
+    return str(error).strip().partition("\n")[0] or type(error).__name__

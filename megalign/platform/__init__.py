@@ -1,0 +1,1 @@
+"""CUDA or CPU, the ranks of a run, and every patch of another package."""

@@ -1,0 +1,28 @@
+"""Importing this module imports Megatron-Core and Bridge, adapted to this machine. Import it before either."""
+
+import importlib
+import logging
+import os
+import warnings
+
+from megalign.platform import cpu, optional
+from megalign.platform.device import CUDA
+
+# Megatron orders tensor-parallel communication and compute through one hardware queue.
+os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
+
+# Both packages warn of every optional kernel that is absent; `megalign doctor` says that once.
+with warnings.catch_warnings(action="ignore"):
+    logging.disable(logging.WARNING)
+    try:
+        importlib.import_module("megatron.core")
+        with optional.placeholders():
+            importlib.import_module("megatron.bridge")
+    finally:
+        logging.disable(logging.NOTSET)
+
+logging.getLogger("megatron").setLevel(logging.ERROR)
+warnings.filterwarnings("ignore", module=r"megatron\.")
+
+if not CUDA:
+    cpu.patch_megatron()

@@ -1,0 +1,126 @@
+"""Start the ranks of a run on this machine. When one fails, end them all and raise its error."""
+
+import multiprocessing
+import os
+import signal
+import sys
+import tempfile
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from multiprocessing.connection import Connection, wait
+from multiprocessing.process import BaseProcess
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+
+from megalign.errors import MegalignError
+from megalign.platform import ranks
+from megalign.platform.device import CUDA
+
+
+def run_on_ranks[T](count: int, work: Callable[..., T], *args: Any) -> T:
+    """Call `work(*args)` on `count` ranks. A process that is a rank already, or is the only one, does it itself."""
+    if ranks.launched() or count == 1:
+        return work(*args)
+    return start_ranks(count, work, *args)[0]
+
+
+def start_ranks[T](count: int, work: Callable[..., T], *args: Any) -> list[T]:
+    """Call `work(*args)` in `count` new processes, and return their results by rank."""
+    # CUDA does not survive a fork. Without it, ranks fork from one process that has imported Megatron for all.
+    context: Any = multiprocessing.get_context("spawn" if CUDA else "forkserver")
+    context.set_forkserver_preload(["megalign.platform.adapt"])
+    processes: dict[Connection, BaseProcess] = {}
+    with tempfile.TemporaryDirectory(prefix="megalign-") as folder:
+        try:
+            for rank in range(count):
+                receiver, sender = context.Pipe(duplex=False)
+                place = {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(count)}
+                environment = os.environ | place | {ranks.STORE_FILE: str(Path(folder, "store"))}
+                process = context.Process(target=_be_rank, args=(environment, sender, work, args), name=f"rank {rank}")
+                process.start()
+                processes[receiver] = process
+                sender.close()
+            return _collect(processes)
+        finally:
+            for process in processes.values():
+                process.kill()
+                process.join()
+
+
+def _collect(processes: dict[Connection, BaseProcess]) -> list[Any]:
+    results: dict[Connection, Any] = {}
+    while waiting := [receiver for receiver in processes if receiver not in results]:
+        failures = []
+        for receiver in wait(waiting):
+            assert isinstance(receiver, Connection)
+            try:
+                failed_at, value = receiver.recv()
+            except EOFError:
+                # A rank that died without a word is the cause of whatever its peers report.
+                failed_at, value = 0.0, _sudden_death(processes[receiver])
+            if failed_at is None:
+                results[receiver] = value
+            else:
+                failures.append((failed_at, value))
+        if failures:
+            raise min(failures, key=lambda failure: failure[0])[1]
+    return [results[receiver] for receiver in processes]
+
+
+def _sudden_death(process: BaseProcess) -> MegalignError:
+    process.join()
+    status = process.exitcode or 0
+    if status >= 0:
+        return MegalignError(f"{process.name} exited with status {status}")
+    hint = "; the system may have run out of memory" if -status == signal.SIGKILL else ""
+    return MegalignError(f"{process.name} was ended by {signal.Signals(-status).name}{hint}")
+
+
+def _be_rank(environment: dict[str, str], parent: Connection, work: Callable[..., Any], args: tuple[Any, ...]) -> None:
+    os.environ.update(environment)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=_die_with_parent, daemon=True).start()
+    if "OMP_NUM_THREADS" not in environment:
+        torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // ranks.world_size()))
+    report: tuple[float | None, Any]
+    try:
+        report = None, work(*args)
+    except MegalignError as error:
+        report = time.monotonic(), error
+    except Exception:
+        report = time.monotonic(), MegalignError(f"rank {ranks.rank()} failed:\n{traceback.format_exc()}")
+    sys.stdout.flush()
+    parent.send(report)
+    # Stay until the parent ends us: to leave would break the peers' connections, and bury the first error in theirs.
+    threading.Event().wait()
+
+
+def _die_with_parent() -> None:
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()
+    os._exit(1)
+
+
+def fail_together(message: str, status: int) -> NoReturn:
+    """Exit a rank that another launcher started. Only the first rank to fail prints its message."""
+    try:
+        store = ranks.store()
+        first = store.add("failures", 1) == 1
+        if not first:
+            # torchrun ends every worker when one exits, so none may leave before the message is out.
+            store.wait(["reported"])
+    except (RuntimeError, ValueError):
+        store, first = None, True
+    try:
+        if first:
+            print(message, file=sys.stderr, flush=True)
+            if store is not None:
+                store.set("reported", "")
+    finally:
+        # A normal exit would wait for collectives that will never finish.
+        os._exit(status)

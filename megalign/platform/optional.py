@@ -1,0 +1,66 @@
+"""Let Megatron-Bridge be imported without the GPU packages that it takes for granted."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib import import_module
+from importlib.machinery import ModuleSpec
+from importlib.util import find_spec
+from types import ModuleType
+from typing import Any
+from unittest.mock import NonCallableMock
+
+import torch
+
+# What Bridge imports unconditionally, for layers that megalign does not build.
+MODULES = {
+    "transformer_engine": ["transformer_engine", "transformer_engine.pytorch"],
+    "fla": ["fla", "fla.modules"],
+}
+
+
+class _Absent(type):
+    """A class that can be subclassed and named in annotations, as can its attributes."""
+
+    def __getattr__(cls, name: str) -> type:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return _absent(name)
+
+
+def _absent(name: str) -> type:
+    def refuse(self: object, *args: Any, **kwargs: Any) -> None:
+        raise ImportError(f"{name} needs a package that is not installed")
+
+    return _Absent(name, (torch.nn.Module,), {"__init__": refuse})
+
+
+class _AbsentModule(ModuleType):
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        self.__path__ = []
+        self.__spec__ = ModuleSpec(name, None, is_package=True)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return sys.modules.get(f"{self.__name__}.{name}") or _absent(name)
+
+
+@contextmanager
+def placeholders() -> Iterator[None]:
+    """Stand-ins for the absent packages. They leave afterwards, so nothing else mistakes them for the real ones."""
+    # Without Transformer Engine, Core's TE* classes are mocks, and Bridge subclasses them.
+    extension = import_module("megatron.core.extensions.transformer_engine")
+    for name, value in list(vars(extension).items()):
+        if name.startswith("TE") and isinstance(value, NonCallableMock):
+            setattr(extension, name, _absent(name))
+    # ModelOpt looks for the same packages, and has to see the truth.
+    import_module("modelopt.torch")
+    absent = [name for package, names in MODULES.items() if find_spec(package) is None for name in names]
+    sys.modules.update({name: _AbsentModule(name) for name in absent})
+    try:
+        yield
+    finally:
+        for name in absent:
+            del sys.modules[name]

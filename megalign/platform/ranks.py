@@ -1,0 +1,68 @@
+"""This process's place among the ranks of a run, and what they tell each other."""
+
+import atexit
+import os
+from datetime import timedelta
+from functools import cache
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from megalign.platform.device import BACKEND, CUDA
+
+TIMEOUT = timedelta(minutes=30)
+STORE_FILE = "MEGALIGN_STORE_FILE"
+
+
+def launched() -> bool:
+    """Whether a launcher (torchrun, or our own) has started this process as a rank."""
+    return "RANK" in os.environ and "WORLD_SIZE" in os.environ
+
+
+def rank() -> int:
+    if dist.is_initialized():
+        return dist.get_rank()
+    return int(os.environ["RANK"]) if launched() else 0
+
+
+def world_size() -> int:
+    if dist.is_initialized():
+        return dist.get_world_size()
+    return int(os.environ["WORLD_SIZE"]) if launched() else 1
+
+
+@cache
+def store() -> dist.Store:
+    """The key-value store of this run's ranks. It works before the process group exists, and after it breaks."""
+    if not launched():
+        return dist.HashStore()
+    if STORE_FILE in os.environ:
+        return dist.FileStore(os.environ[STORE_FILE], world_size())
+    shared, _, _ = next(dist.rendezvous("env://", timeout=TIMEOUT))
+    # torchrun's store outlives a restart of its workers.
+    return dist.PrefixStore(f"megalign/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", shared)
+
+
+def connect() -> None:
+    """Join the process group, unless the caller already has."""
+    if dist.is_initialized():
+        return
+    if CUDA:
+        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
+    if not launched() or STORE_FILE in os.environ:
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    dist.init_process_group(BACKEND, store=store(), rank=rank(), world_size=world_size(), timeout=TIMEOUT)
+    atexit.register(disconnect)
+
+
+def disconnect() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+def gather[T](value: T) -> list[T]:
+    """Every rank's value, on every rank."""
+    values: list[Any] = [None] * world_size()
+    dist.all_gather_object(values, value)
+    return values
