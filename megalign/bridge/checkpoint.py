@@ -1,0 +1,158 @@
+"""A Hugging Face checkpoint, in a folder or on the hub. Everything here works without Megatron."""
+
+import copy
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from huggingface_hub import hf_hub_download, snapshot_download
+from huggingface_hub.errors import EntryNotFoundError
+from huggingface_hub.utils.tqdm import disable_progress_bars
+from safetensors import safe_open
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
+
+from megalign.bridge.families import ARCHITECTURES, architecture_difference, unsupported_feature
+from megalign.errors import UserError, first_line
+
+WEIGHTS = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken"]
+TOKENIZER_FILES = ["tokenizer.json", "tokenizer.model", "tokenizer_config.json"]
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+
+
+@contextmanager
+def _reading(what: object) -> Iterator[None]:
+    """The libraries that read a checkpoint report a bad one through a dozen exception types."""
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:
+        raise UserError(f"cannot read {what}: {' '.join(str(error).split())[:300] or first_line(error)}") from error
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    name: str
+    folder: Path
+    config: PreTrainedConfig
+    trust_remote_code: bool = False
+    files: dict[str, Path] = field(default_factory=dict)
+    """The file of each tensor. Empty until `with_weights`."""
+
+    @classmethod
+    def open(cls, name: str | os.PathLike[str], trust_remote_code: bool = False) -> Self:
+        """Find a model and check that it is supported, fetching none of its weights."""
+        name = os.fspath(name)
+        folder = _locate(name, trust_remote_code)
+        path = folder / "config.json"
+        if not path.is_file():
+            raise UserError(f"model {name} has no config.json")
+        with _reading(path):
+            family = json.loads(path.read_text(encoding="utf-8")).get("model_type")
+            if family in ARCHITECTURES:
+                config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+                family = config.model_type
+        if family not in ARCHITECTURES:
+            raise UserError(f"model {name} is not supported: its type is {family}, not {', '.join(ARCHITECTURES)}")
+        config.architectures = config.architectures or [ARCHITECTURES[family]]
+        if feature := unsupported_feature(config):
+            raise UserError(f"model {name} is not supported: {feature}")
+        return cls(name, folder, config, trust_remote_code)
+
+    def cut(self, layers: int) -> Self:
+        """The same model with only its first layers."""
+        config = copy.deepcopy(self.config)
+        config.num_hidden_layers = min(layers, config.num_hidden_layers)
+        if getattr(config, "layer_types", None):
+            config.layer_types = config.layer_types[:layers]
+        return replace(self, config=config, files={})
+
+    def has_tokenizer(self) -> bool:
+        return any((self.folder / name).is_file() for name in TOKENIZER_FILES)
+
+    def tokenizer(self) -> PreTrainedTokenizerBase:
+        if not self.has_tokenizer():
+            raise UserError(f"model {self.name} has no tokenizer")
+        with _reading(f"the tokenizer of {self.name}"):
+            return AutoTokenizer.from_pretrained(self.folder, trust_remote_code=self.trust_remote_code)
+
+    def with_weights(self) -> Self:
+        """Fetch the weight files that the config needs, and check every tensor's name and shape against it."""
+        if self.files:
+            return self
+        stored = self._stored_tensors()
+        config = copy.deepcopy(self.config)
+        if config.tie_word_embeddings and {EMBEDDING, HEAD} <= stored.keys():
+            # As in `transformers`, two stored matrices that differ outrank the config.
+            embedding, head = (_read(self._fetch(stored[name]), name) for name in (EMBEDDING, HEAD))
+            config.tie_word_embeddings = torch.equal(embedding, head)
+        with torch.device("meta"), _reading(self.folder / "config.json"):
+            model = AutoModelForCausalLM.from_config(copy.deepcopy(config), trust_remote_code=False)
+        shapes = {name: list(parameter.shape) for name, parameter in model.named_parameters()}
+        if missing := [name for name in shapes if name not in stored]:
+            raise UserError(f"model {self.name} lacks {len(missing)} of its tensors, such as {missing[0]}")
+        paths = {file: self._fetch(file) for file in sorted({stored[name] for name in shapes})}
+        files = {name: paths[stored[name]] for name in shapes}
+        for name, path in files.items():
+            with _reading(path), safe_open(path, "pt") as file:
+                found = file.get_slice(name).get_shape()
+            if found != shapes[name]:
+                raise UserError(f"{path}: {name} has shape {found}, but config.json makes it {shapes[name]}")
+        return replace(self, config=config, files=files)
+
+    def as_reference_of(self, model: "Checkpoint") -> Self:
+        """With its weights, once it is known that `model`'s layers can run them."""
+        reference = self.with_weights()
+        if difference := architecture_difference(model.config, reference.config):
+            raise UserError(f"reference {self.name} must have the model's architecture, but its {difference}")
+        return reference
+
+    def tensor(self, name: str) -> torch.Tensor:
+        return _read(self.files[name], name)
+
+    def _stored_tensors(self) -> dict[str, str]:
+        if (index := self.folder / INDEX).is_file() and not (self.folder / WEIGHTS).is_file():
+            with _reading(index):
+                return dict(json.loads(index.read_text(encoding="utf-8"))["weight_map"])
+        path = self._fetch(WEIGHTS)
+        with _reading(path), safe_open(path, "pt") as file:
+            return dict.fromkeys(file.keys(), WEIGHTS)
+
+    def _fetch(self, file: str) -> Path:
+        if Path(file).name != file:
+            raise UserError(f"{self.folder / INDEX} names a file outside its folder: {file}")
+        if (self.folder / file).is_file():
+            return self.folder / file
+        if not Path(self.name).expanduser().is_dir():
+            with _reading(f"{file} of {self.name}"):
+                try:
+                    # A snapshot's folder is named for its commit, so the weights belong to the config that we read.
+                    return Path(hf_hub_download(self.name, file, revision=self.folder.name))
+                except EntryNotFoundError:
+                    pass
+        raise UserError(f"model {self.name} has no {file}; only safetensors weights are read, never pickled ones")
+
+
+def _read(path: Path, name: str) -> Any:
+    with _reading(path), safe_open(path, "pt") as file:
+        return file.get_tensor(name)
+
+
+def _locate(name: str, trust_remote_code: bool) -> Path:
+    path = Path(name).expanduser()
+    if path.is_dir():
+        return path
+    if path.exists() or name.startswith(("/", ".", "~")) or name.count("/") > 1:
+        raise UserError(f"model {name} was not found: there is no such folder")
+    try:
+        with disable_progress_bars():
+            return Path(snapshot_download(name, allow_patterns=SMALL_FILES + ["*.py"] * trust_remote_code))
+    except Exception as error:
+        raise UserError(f"model {name} was not found, as a folder or on the hub ({first_line(error)})") from error

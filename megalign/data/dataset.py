@@ -1,0 +1,96 @@
+"""From the `data` settings to the groups that a run trains and evaluates on."""
+
+from collections import Counter
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from megalign.data.chat import ChatEncoder
+from megalign.data.records import Record, read_records
+from megalign.data.sample import Group, Sample
+from megalign.data.settings import Data
+from megalign.errors import UserError
+
+
+@dataclass(frozen=True)
+class Dataset:
+    path: str
+    formats: list[str]
+    rows: list[int]
+    """Of each group, its row in the file: from 0, and not counting blank lines."""
+    groups: list[Group]
+    dropped: Counter[str]
+    """Rows left out, by reason."""
+
+    def take(self, indices: list[int]) -> "Dataset":
+        return replace(self, rows=[self.rows[i] for i in indices], groups=[self.groups[i] for i in indices])
+
+    def summary(self) -> str:
+        dropped = "".join(f", {count:,} dropped ({reason})" for reason, count in self.dropped.items())
+        return f"{len(self.groups):,} rows of {self.path} ({', '.join(self.formats)}){dropped}"
+
+
+@dataclass(frozen=True)
+class Loader:
+    settings: Data
+    encoder: ChatEncoder
+    pairs: bool
+    """Whether the method trains on preference pairs, or on single answers."""
+    max_length: int
+    vocabulary: int
+
+    def load(self, seed: int) -> tuple[Dataset, dict[str, Dataset]]:
+        """The training set, and the evaluation sets by the prefix of their metrics."""
+        train, wanted = self._read(self.settings.train), self.settings.eval
+        if isinstance(wanted, float):
+            held = max(1, round(wanted * len(train.groups)))
+            if held >= len(train.groups):
+                raise UserError(f"data.eval={wanted} leaves none of the {len(train.groups)} rows to train on")
+            order = np.random.default_rng(seed).permutation(len(train.groups)).tolist()
+            held_out = replace(train.take(sorted(order[:held])), dropped=Counter())
+            return train.take(sorted(order[held:])), {"eval": held_out}
+        if isinstance(wanted, str):
+            return train, {"eval": self._read(wanted)}
+        return train, {f"eval/{name}": self._read(path) for name, path in (wanted or {}).items()}
+
+    def _read(self, path: str) -> Dataset:
+        formats, rows, groups, dropped = set(), [], [], Counter[str]()
+        for row, record in enumerate(read_records(path, self.settings.format)):
+            formats.add(record.format)
+            group = self._fit(self._encode(record))
+            if isinstance(group, str):
+                dropped[group] += 1
+            else:
+                rows.append(row)
+                groups.append(group)
+        if not groups:
+            reasons = ", ".join(f"{count:,} dropped ({reason})" for reason, count in dropped.items())
+            raise UserError(f"{path} has no usable row: {reasons or 'it is empty'}")
+        return Dataset(path, sorted(formats), rows, groups, dropped)
+
+    def _encode(self, record: Record) -> list[Sample]:
+        if self.pairs != (record.format == "preference"):
+            needed = "a chosen and a rejected answer" if self.pairs else "one answer"
+            raise record.place.error(f"this method needs {needed} a row, but the row is in the {record.format} format")
+        try:
+            samples = [self.encoder.encode(record.prompt, answer, record.tools) for answer in record.answers]
+        except ValueError as error:
+            raise record.place.error(error) from error
+        if (token := max(sample.tokens.max() for sample in samples)) >= self.vocabulary:
+            raise record.place.error(f"the tokenizer gives id {token}, but the model has {self.vocabulary} tokens")
+        return samples
+
+    def _fit(self, samples: list[Sample]) -> list[Sample] | str:
+        """The group within the length limit, or the reason to drop it."""
+        limit = self.max_length
+        if not all(sample.scored for sample in samples):
+            return "nothing to score"
+        if any(len(sample.tokens) > limit for sample in samples):
+            if self.settings.overlong == "drop":
+                return f"longer than data.max_length={limit}"
+            samples = [Sample(sample.tokens[:limit], sample.mask[:limit]) for sample in samples]
+            if not all(sample.scored for sample in samples):
+                return f"the prompt fills data.max_length={limit}"
+        if self.pairs and np.array_equal(samples[0].tokens, samples[1].tokens):
+            return "identical answers"
+        return samples

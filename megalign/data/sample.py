@@ -1,0 +1,47 @@
+"""The unit that the engine computes on."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from megalign.errors import UserError
+
+
+@dataclass(frozen=True, eq=False, init=False)
+class Sample:
+    """Token ids, which of them are scored, and values that a loss reads from its `Batch`.
+
+    A value is one number for the sample, or one for each scored token.
+    """
+
+    tokens: NDArray[np.int32]
+    mask: NDArray[np.bool_]
+    values: Mapping[str, NDArray[np.float32]]
+    scored: int
+
+    def __init__(self, tokens: ArrayLike, mask: ArrayLike, values: Mapping[str, Any] | None = None) -> None:
+        tokens, mask = np.asarray(tokens, np.int32), np.asarray(mask, np.bool_)
+        if tokens.ndim != 1 or tokens.shape != mask.shape or not len(tokens):
+            raise UserError(f"a sample needs tokens and a mask of one length, not {tokens.shape} and {mask.shape}")
+        if mask[0]:
+            raise UserError("a sample's first token cannot be scored: nothing comes before it")
+        scored = int(mask.sum())
+        arrays = {name: np.asarray(value, np.float32) for name, value in (values or {}).items()}
+        for name, array in arrays.items():
+            if array.shape not in ((), (scored,)):
+                raise UserError(f"{name} has shape {array.shape}: give one number, or {scored} (one a scored token)")
+        vars(self).update(tokens=tokens, mask=mask, values=arrays, scored=scored)
+
+    def with_values(self, **values: Any) -> "Sample":
+        return Sample(self.tokens, self.mask, {**self.values, **values})
+
+
+Group = Sequence[Sample]
+"""The samples that one term of a loss needs together. They always share a microbatch."""
+
+
+def samples_of(groups: Sequence[Group]) -> list[Sample]:
+    return [sample for group in groups for sample in group]

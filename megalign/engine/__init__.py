@@ -1,0 +1,1 @@
+"""The Engine: packing, the log-prob head, schedules and the optimizer."""

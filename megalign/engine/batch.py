@@ -1,0 +1,68 @@
+"""A microbatch as a loss function sees it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from megalign.data.sample import Group, samples_of
+from megalign.errors import UserError
+
+
+@dataclass(frozen=True)
+class Totals:
+    """The counts of a whole optimizer step."""
+
+    tokens: int
+    samples: int
+    groups: int
+
+    @classmethod
+    def of(cls, groups: Sequence[Group]) -> "Totals":
+        samples = samples_of(groups)
+        return cls(sum(sample.scored for sample in samples), len(samples), len(groups))
+
+
+class Batch:
+    """The samples of one microbatch, group after group.
+
+    The means divide by the counts of the whole step, so a step's loss is the plain sum of its microbatches' losses.
+    """
+
+    def __init__(self, groups: Sequence[Group], totals: Totals, device: torch.device) -> None:
+        self._samples = samples_of(groups)
+        self._groups = len(groups)
+        self._totals = totals
+        counts = [sample.scored for sample in self._samples]
+        self.mask = (torch.arange(max(counts)) < torch.tensor(counts)[:, None]).to(device)
+        """[samples, scored tokens]: False at the padding."""
+
+    def __getitem__(self, name: str) -> Tensor:
+        """A value of each sample: [samples], or [samples, scored tokens] with zeros as padding."""
+        if any(name not in sample.values for sample in self._samples):
+            raise UserError(f"the loss reads {name!r}, which some samples do not have")
+        values = [torch.tensor(sample.values[name]) for sample in self._samples]
+        stacked = pad_sequence(values, batch_first=True) if values[0].ndim else torch.stack(values)
+        return stacked.to(self.mask.device)
+
+    def token_mean(self, values: Tensor) -> Tensor:
+        """`values` is [samples, scored tokens]; its padding does not count."""
+        _expect("token_mean", values, self.mask.shape)
+        return values.where(self.mask, 0).sum() / max(1, self._totals.tokens)
+
+    def sample_mean(self, values: Tensor) -> Tensor:
+        """`values` is [samples]."""
+        _expect("sample_mean", values, (len(self._samples),))
+        return values.sum() / self._totals.samples
+
+    def group_mean(self, values: Tensor) -> Tensor:
+        """`values` is [groups]."""
+        _expect("group_mean", values, (self._groups,))
+        return values.sum() / self._totals.groups
+
+
+def _expect(mean: str, values: Tensor, shape: Sequence[int]) -> None:
+    if list(values.shape) != list(shape):
+        raise UserError(f"{mean} takes shape {list(shape)} in this microbatch, not {list(values.shape)}")

@@ -1,0 +1,98 @@
+"""Deal a step's groups into microbatches and data-parallel ranks. Every rank computes the same deal."""
+
+import heapq
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from megalign.data.sample import Group
+from megalign.engine.tree import common_prefix, walk
+
+# Groups stay together when at least this share of one's tokens is a prefix of its neighbour's.
+LONG_PREFIX = 0.25
+
+
+@dataclass
+class _Load:
+    """Groups, with an upper bound on the tokens and the work of their tree."""
+
+    groups: list[int] = field(default_factory=list)
+    tokens: int = 0
+    cost: float = 0.0
+
+    def add(self, other: "_Load") -> None:
+        self.groups += other.groups
+        self.tokens += other.tokens
+        self.cost += other.cost
+
+
+@dataclass(frozen=True)
+class Packer:
+    budget: int
+    """Tokens in a microbatch. A larger group gets a microbatch of its own."""
+    share: bool = True
+    attention_cost: float = 0.0
+    """The work of one query meeting one key, in tokens."""
+    ranks: int = 1
+    stages: int = 1
+
+    def deal(self, groups: Sequence[Group]) -> list[list[list[int]]]:
+        """The indices of the groups, by rank and microbatch. Every rank has as many microbatches; some may be empty."""
+        bundles = self._bundle(groups, sorted(range(len(groups)), key=lambda index: groups[index][0].tokens.tobytes()))
+        # Sharing never leaves a rank without work.
+        while len(bundles) < min(self.ranks, len(groups)):
+            largest = max((bundle for bundle in bundles if len(bundle.groups) > 1), key=lambda bundle: bundle.cost)
+            bundles.remove(largest)
+            half = len(largest.groups) // 2
+            bundles += self._bundle(groups, largest.groups[:half]) + self._bundle(groups, largest.groups[half:])
+        shares = _balance(bundles, self.ranks)
+        tightest = [self._first_fit(share) for share in shares]
+        # A pipeline with fewer microbatches than stages never has them all at work.
+        count = max(1, *map(len, tightest), min(self.stages, max(map(len, shares))))
+        deal = []
+        for share, tight in zip(shares, tightest, strict=True):
+            even = _balance(share, count)
+            fits = all(len(part) == 1 or sum(bundle.tokens for bundle in part) <= self.budget for part in even)
+            parts = even if fits else tight + [[]] * (count - len(tight))
+            deal.append([sorted(index for bundle in part for index in bundle.groups) for part in parts])
+        return deal
+
+    def _cost(self, start: int, stop: int) -> float:
+        """The work of a sample's tokens from `start` to `stop`."""
+        return stop - start + self.attention_cost * (stop**2 - start**2) / 2
+
+    def _bundle(self, groups: Sequence[Group], order: list[int]) -> list[_Load]:
+        """Join neighbours in `order` that have a long prefix in common, while they fit a microbatch."""
+        bundles: list[_Load] = []
+        for index in order:
+            group = groups[index]
+            spans = [(shared, len(group[member].tokens)) for member, shared in walk(group, self.share)]
+            tokens, cost = sum(stop - start for start, stop in spans), sum(self._cost(*span) for span in spans)
+            shared = common_prefix(groups[bundles[-1].groups[-1]][0], group[0]) if self.share and bundles else 0
+            if shared >= LONG_PREFIX * tokens and bundles[-1].tokens + tokens - shared <= self.budget:
+                bundles[-1].add(_Load([index], tokens - shared, cost - self._cost(0, shared)))
+            else:
+                bundles.append(_Load([index], tokens, cost))
+        return bundles
+
+    def _first_fit(self, bundles: list[_Load]) -> list[list[_Load]]:
+        parts: list[list[_Load]] = []
+        room: list[int] = []
+        for bundle in sorted(bundles, key=lambda bundle: -bundle.tokens):
+            place = next((place for place, free in enumerate(room) if bundle.tokens <= free), len(parts))
+            if place == len(parts):
+                parts.append([])
+                room.append(self.budget)
+            parts[place].append(bundle)
+            room[place] -= bundle.tokens
+        return parts
+
+
+def _balance(bundles: list[_Load], count: int) -> list[list[_Load]]:
+    """`count` parts of near-equal cost: the costliest bundle left goes to the cheapest part."""
+    parts: list[list[_Load]] = [[] for _ in range(count)]
+    costs = [(0.0, place) for place in range(count)]
+    for bundle in sorted(bundles, key=lambda bundle: -bundle.cost):
+        cost, place = costs[0]
+        parts[place].append(bundle)
+        heapq.heapreplace(costs, (cost + bundle.cost, place))
+    return parts
