@@ -1,0 +1,41 @@
+import os
+import platform
+
+import typer
+
+from megalign.errors import first_line
+
+
+def doctor() -> None:
+    """Show versions, devices, the kernels in use and what is missing. Exits 1 if training cannot run."""
+    from megalign.platform.packages import REQUIRED, versions
+
+    _show("python", platform.python_version())
+    for name, version in versions().items():
+        _show(name, version or ("MISSING" if name in REQUIRED else "not installed (optional)"))
+    try:
+        _show_platform()
+    except Exception as error:
+        _show("problem", f"{type(error).__name__}: {first_line(error)}; `make setup` installs versions that work")
+        raise typer.Exit(1) from error
+    _show("status", "ready")
+
+
+def _show_platform() -> None:
+    from megalign.platform import device
+
+    for description in device.gpu_descriptions() or [f"CPU, {os.cpu_count()} cores (no GPU found)"]:
+        _show("device", description)
+    _show("collectives", device.BACKEND)
+    _show("precision=auto", device.resolve_precision("auto"))
+    flash = device.has_flash_attention(device.dtype_of("auto"), head_width=128)
+    _show("attention", "PyTorch's variable-length flash attention" if flash else "tiled matrix products")
+    _show("layers", "Megatron-Core's own (Transformer Engine's are not used)")
+
+    from megalign.engine.optimizer import adam_kernel
+
+    _show("optimizer", adam_kernel())
+
+
+def _show(name: str, value: str) -> None:
+    print(f"{name:20}{value}", flush=True)

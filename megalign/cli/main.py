@@ -1,0 +1,51 @@
+"""The `megalign` program. Commands import what they need when they run, so that `--help` is instant."""
+
+import os
+import sys
+import traceback
+from typing import Annotated, NoReturn
+
+import typer
+
+from megalign import __version__
+from megalign.cli.doctor import doctor
+from megalign.cli.inspect import inspect
+from megalign.cli.train import train
+from megalign.cli.verify import verify
+from megalign.errors import MegalignError
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+for command in (train, verify, inspect, doctor):
+    app.command()(command)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"megalign {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+) -> None:
+    """Align Hugging Face language models on Megatron-Core."""
+
+
+def main() -> None:
+    try:
+        app(prog_name="megalign")
+    except MegalignError as error:
+        _fail(f"error: {error}", error.status)
+    except Exception:
+        _fail(traceback.format_exc().rstrip(), 1)
+
+
+def _fail(message: str, status: int) -> NoReturn:
+    sys.stdout.flush()
+    if "RANK" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1":
+        from megalign.platform.launch import fail_together
+
+        fail_together(message, status)
+    print(message, file=sys.stderr)
+    sys.exit(status)

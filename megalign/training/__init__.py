@@ -1,0 +1,1 @@
+"""The one loop, the run folder, and verification against plain transformers."""

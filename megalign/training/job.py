@@ -1,0 +1,105 @@
+"""A run with its model found, its layout checked and its data tokenised: all that can fail before weights load."""
+
+import math
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Self
+
+from megalign.bridge.checkpoint import Checkpoint
+from megalign.bridge.families import check_layout
+from megalign.data.chat import ChatEncoder
+from megalign.data.dataset import Dataset, Loader
+from megalign.data.order import Order
+from megalign.data.sample import Group
+from megalign.engine.settings import Parallel
+from megalign.errors import UserError
+from megalign.platform import ranks
+from megalign.platform.device import gpu_count, resolve_precision
+from megalign.recipes import RECIPES
+from megalign.recipes.recipe import Model, Recipe
+from megalign.training.settings import Run
+
+if TYPE_CHECKING:
+    from megalign.engine.engine import Engine
+
+
+def load_data(run: Run, checkpoint: Checkpoint) -> tuple[Dataset, dict[str, Dataset]]:
+    tokenizer, config = checkpoint.tokenizer(), checkpoint.config
+    if not tokenizer.chat_template:
+        raise UserError(f"model {run.model} has no chat template; put one in its folder as chat_template.jinja")
+    if not tokenizer.is_fast:
+        raise UserError(f"the tokenizer of {run.model} cannot say where its tokens lie: it needs a tokenizer.json")
+    encoder = ChatEncoder(tokenizer, run.data.template_kwargs)
+    max_length = run.data.max_length or config.max_position_embeddings
+    return Loader(run.data, encoder, RECIPES[run.method].pairs, max_length, config.vocab_size).load(run.seed)
+
+
+def count_ranks(parallel: Parallel) -> int:
+    """The ranks that a launcher has started, or else those to start here."""
+    if ranks.launched():
+        return ranks.world_size()
+    replica, gpus = parallel.tp * parallel.pp, gpu_count()
+    count = replica * (parallel.dp or max(1, gpus // replica))
+    if 0 < gpus < count:
+        raise UserError(f"parallel: this layout needs {count} GPUs, and this machine has {gpus}")
+    return count
+
+
+@dataclass(frozen=True)
+class Job:
+    run: Run
+    """With `precision` and `parallel.dp` resolved."""
+    ranks: int
+    checkpoint: Checkpoint
+    reference: Checkpoint
+    train: Dataset
+    evals: dict[str, Dataset]
+
+    @classmethod
+    def prepare(cls, run: Run, layers: int | None = None) -> Self:
+        """`layers` cuts the model down to its first so many."""
+
+        def find(name: str) -> Checkpoint:
+            checkpoint = Checkpoint.open(name, run.trust_remote_code)
+            return checkpoint.cut(layers) if layers else checkpoint
+
+        count = count_ranks(run.parallel)
+        resolved = {"parallel": run.parallel.spread_over(count), "precision": resolve_precision(run.precision)}
+        checkpoint = find(run.model)
+        check_layout(checkpoint.config, run.parallel.tp, run.parallel.pp)
+        train, evals = load_data(run, checkpoint)
+        checkpoint = checkpoint.with_weights()
+        reference = find(run.reference).as_reference_of(checkpoint) if run.reference else checkpoint
+        return cls(run.model_copy(update=resolved), count, checkpoint, reference, train, evals)
+
+    @property
+    def order(self) -> Order:
+        return Order(len(self.train.groups), self.run.train.batch_size, self.run.data.shuffle, self.run.seed)
+
+    @property
+    def steps(self) -> int:
+        return self.run.train.steps or math.ceil(round(self.run.train.epochs * self.order.steps_per_epoch, 6)) or 1
+
+    def batch(self, step: int) -> list[Group]:
+        return [self.train.groups[index] for index in self.order.batch(step)]
+
+    def describe(self) -> str:
+        run, parallel = self.run, self.run.parallel
+        return f"{run.method} of {run.model} in {run.precision}, tp={parallel.tp} pp={parallel.pp} dp={parallel.dp}"
+
+    def recipe(self, model: Model) -> Recipe:
+        return RECIPES[self.run.method](self.run.recipe, model)
+
+    def engine(self) -> "Engine":
+        # Only ranks wait for Megatron's import, and only once every check has passed.
+        from megalign.engine.engine import Engine
+
+        return Engine(
+            self.checkpoint,
+            self.reference,
+            parallel=self.run.parallel,
+            optim=self.run.optim,
+            precision=self.run.precision,
+            microbatch_tokens=self.run.train.microbatch_tokens,
+            share_prefixes=self.run.train.share_prefixes,
+            recompute=self.run.train.recompute,
+        )

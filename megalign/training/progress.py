@@ -1,0 +1,44 @@
+"""What a run shows while it trains: a bar on a terminal, and a line a step in a log."""
+
+from collections.abc import Mapping
+from datetime import timedelta
+from typing import Self
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+
+class Display:
+    def __init__(self, steps: int, quiet: bool) -> None:
+        self.steps = steps
+        self.console = Console(quiet=quiet, markup=False, highlight=False, emoji=False, soft_wrap=True)
+        columns = BarColumn(20), MofNCompleteColumn(), TextColumn("{task.description}")
+        self.bar = Progress(*columns, console=self.console, disable=quiet or not self.console.is_terminal)
+        self.task = self.bar.add_task("", total=steps)
+        self.done = self.seconds = self.tokens = 0.0
+
+    def __enter__(self) -> Self:
+        self.bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if not self.bar.disable:
+            self.bar.stop()
+
+    def say(self, text: str) -> None:
+        self.console.print(text)
+
+    def show(self, line: Mapping[str, float]) -> None:
+        """`line` is one of `metrics.jsonl`."""
+        step = int(line["step"])
+        if "loss" not in line:
+            self.say(f"step {step}  " + "  ".join(f"{key} {value:.4f}" for key, value in line.items() if key != "step"))
+            return
+        self.done += 1
+        self.seconds += line["seconds"]
+        self.tokens += line["tokens"]
+        left = timedelta(seconds=round(self.seconds / self.done * (self.steps - step)))
+        status = f"loss {line['loss']:.4f}  {self.tokens / self.seconds:,.0f} tokens/s  {left} left"
+        self.bar.update(self.task, completed=step, description=status)
+        if self.bar.disable:
+            self.say(f"step {step}/{self.steps}  {status}")

@@ -1,0 +1,97 @@
+"""Compare a job's first step, in its layout, with plain `transformers`."""
+
+import math
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+
+from megalign.data.sample import Group
+from megalign.platform import ranks
+from megalign.platform.launch import run_on_ranks
+from megalign.training.job import Job
+from megalign.training.plain import write_expected
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    logprobs: float
+    """Absolute, for the worst token."""
+    loss: float
+    """Relative."""
+    gradient: float
+    """Relative, in the L2 norm, for each parameter and for the norm of all."""
+
+
+TOLERANCES = {"fp32": Tolerance(1e-3, 1e-4, 1e-4), "bf16": Tolerance(0.5, 2e-2, 0.15)}
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    difference: float
+    limit: float
+
+    @property
+    def passed(self) -> bool:
+        return self.difference <= self.limit
+
+
+@dataclass(frozen=True)
+class Verdict:
+    step: list[Check]
+    gradients: list[Check]
+
+    @property
+    def passed(self) -> bool:
+        return all(check.passed for check in self.step + self.gradients)
+
+
+def verify(job: Job, groups: Sequence[Group]) -> Verdict:
+    with tempfile.TemporaryDirectory(prefix="megalign-") as folder:
+        expected = Path(folder, "expected.safetensors")
+        # First, while this process has not imported Megatron and nothing in it is patched.
+        if ranks.rank() == 0:
+            write_expected(job, groups, expected)
+        return run_on_ranks(job.ranks, compare, job, groups, expected)
+
+
+def compare(job: Job, groups: Sequence[Group], expected: Path) -> Verdict:
+    """Run the step on this rank. Only rank 0 reads the file of `write_expected`."""
+    tolerance, leads = TOLERANCES[job.run.precision], ranks.rank() == 0
+
+    def read(name: str) -> Tensor:
+        with safe_open(expected, "pt") as file:
+            return file.get_tensor(name).double()
+
+    engine = job.engine()
+    recipe = job.recipe(engine)
+    logprobs = torch.cat([out.logprobs for out in engine.forward(groups)])
+    loss = engine.forward_backward(recipe.prepare(groups), recipe.loss)["loss"]
+    differences, norms = dict.fromkeys(job.checkpoint.files, math.inf), []
+    for name, gradient in engine.hf_gradients():
+        if leads:
+            wanted = read(name)
+            norms.append(float(wanted.norm()))
+            differences[name] = _relative(float((gradient.cpu() - wanted).norm()), norms[-1])
+    norm = engine.step(lr=0.0)
+    step = []
+    if leads:
+        wanted_loss, wanted_norm = float(read("loss")), math.hypot(*norms)
+        step = [
+            Check("log-probs", float((logprobs - read("logprobs")).abs().max()), tolerance.logprobs),
+            Check("loss", _relative(loss - wanted_loss, wanted_loss), tolerance.loss),
+            Check("gradient norm", _relative(norm - wanted_norm, wanted_norm), tolerance.gradient),
+        ]
+    gradients = [Check(name, difference, tolerance.gradient) for name, difference in differences.items()]
+    return ranks.gather(Verdict(step, gradients))[0]
+
+
+def _relative(difference: float, size: float) -> float:
+    if not size:
+        return math.inf if difference else 0.0
+    return abs(difference / size)
