@@ -1,0 +1,45 @@
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from megalign.bridge import export
+from megalign.bridge.checkpoint import Checkpoint
+from tests import reference
+from tests.models import EOS, FAMILIES, TEMPLATE
+from tests.ranks import engine_for, on_ranks
+
+LAYOUT = {"tp": 2, "pp": 2}
+
+
+def load_and_save(folders, destination):
+    export.SHARD_BYTES = 50_000
+    for family, folder in folders.items():
+        engine = engine_for(folder, LAYOUT)
+        engine.save(destination / family)
+    return sum(parameter.numel() for parameter in engine._model.parameters())
+
+
+def test_every_family_comes_back_unchanged_and_no_rank_held_it_all(tiny, tmp_path):
+    folders = {family: tiny(family, shard="8KB", dtype=torch.bfloat16) for family in FAMILIES}
+    held = on_ranks(LAYOUT, load_and_save, folders, tmp_path)
+    tokens = torch.arange(40)[None]
+    for family, folder in folders.items():
+        wanted = reference.load(folder)
+        found, report = AutoModelForCausalLM.from_pretrained(tmp_path / family, output_loading_info=True)
+        assert not any(report.values())
+        assert len(list((tmp_path / family).glob("*.safetensors"))) > 1
+        torch.testing.assert_close(found.state_dict(), wanted.state_dict(), atol=0, rtol=0)
+        torch.testing.assert_close(found(tokens).logits, wanted(tokens).logits)
+        assert found.generation_config.eos_token_id == EOS
+        assert AutoTokenizer.from_pretrained(tmp_path / family).chat_template == TEMPLATE
+    assert max(held) < 0.35 * wanted.num_parameters()
+
+
+def test_an_export_that_fails_leaves_nothing(tiny, tmp_path):
+    def weights():
+        yield "first", torch.ones(3)
+        raise OSError("no space left")
+
+    with pytest.raises(OSError, match="no space"):
+        export.write_model(tmp_path / "model", Checkpoint.open(tiny()), weights(), torch.float32)
+    assert not list(tmp_path.iterdir())

@@ -1,0 +1,147 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from transformers import AutoTokenizer
+
+from megalign.cli.doctor import doctor
+from megalign.cli.main import main
+from megalign.platform.device import gpu_count
+from megalign.training import verify
+from tests.models import sums, write_rows
+from tests.ranks import on_ranks
+
+
+@pytest.fixture
+def arguments(tiny, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_rows(tmp_path / "rows.jsonl", sums(4, pairs=True))
+    return ["dpo", f"model={tiny()}", "data.train=rows.jsonl", "output=run", "precision=fp32"]
+
+
+@pytest.fixture
+def megalign(monkeypatch, capsys):
+    """The program in this process, which has torch and transformers imported already."""
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["megalign", *arguments])
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as ended:
+            main()
+        return ended.value.code or 0, *capsys.readouterr()
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        ("train.stepz=3", "the nearest known one is train.steps"),
+        ("data.train=absent.jsonl", "cannot read absent.jsonl: No such file"),
+        ("data.eval=bad.jsonl", "bad.jsonl, line 1: not JSON Lines"),
+        ("model=./absent", "model ./absent was not found"),
+        ("model=old", "model old has no config.json"),
+        ("reference=./absent", "model ./absent was not found"),
+        ("parallel.pp=6", "1 to 5 would do"),
+        ("parallel.tp=3", "these would: 1, 2"),
+        ("output=old", "output old belongs to another run (it has metrics.jsonl)"),
+        ("output=bad.jsonl", "cannot write to output bad.jsonl"),
+        ("output=null", "output is required"),
+    ],
+)
+def test_a_mistake_gets_one_line_and_status_2_and_changes_nothing(mistake, message, megalign, arguments, tmp_path):
+    (tmp_path / "old").mkdir()
+    (tmp_path / "old" / "metrics.jsonl").write_text("kept")
+    (tmp_path / "bad.jsonl").write_text("{")
+
+    def contents():
+        return {path: path.is_file() and path.read_bytes() for path in tmp_path.rglob("*")}
+
+    before = contents()
+    status, _, error = megalign("train", *arguments, mistake)
+    assert (status, len(error.splitlines())) == (2, 1)
+    assert message in error
+    assert contents() == before
+
+
+def test_a_name_that_is_not_on_the_hub_is_reported(megalign, arguments, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    status, _, error = megalign("train", *arguments, "model=megalign-tests/absent")
+    assert (status, len(error.splitlines())) == (2, 1)
+    assert "megalign-tests/absent was not found, as a folder or on the hub" in error
+
+
+def test_inspect_shows_the_scored_tokens(megalign, arguments, tiny):
+    status, text, _ = megalign("inspect", *arguments)
+    assert status == 0
+    assert "<s>[user]What is 0 + 0?</s>[assistant]«It is 0.</s>»" in text
+    assert "train: 4 rows of rows.jsonl (preference)" in text
+
+    samples = [json.loads(line) for line in megalign("inspect", *arguments, "--json")[1].splitlines()]
+    assert [sample["row"] for sample in samples] == [0, 0, 1, 1, 2, 2, 3, 3]
+    scored = [token for token, keep in zip(samples[3]["tokens"], samples[3]["mask"], strict=True) if keep]
+    assert AutoTokenizer.from_pretrained(tiny()).decode(scored) == "It is maybe 1!</s>"
+
+
+def test_verify_prints_a_verdict_and_exits_1_on_a_mismatch(megalign, arguments, monkeypatch):
+    command = ["verify", *arguments, "parallel.pp=2", "--layers", "2"]
+    status, text, _ = megalign(*command)
+    assert (status, text.splitlines()[-1]) == (0, "PASS: this layout matches plain transformers")
+    assert text.count("gradient of model.") == 20
+
+    write = verify.write_expected
+    monkeypatch.setattr(verify, "write_expected", lambda job, groups, path: write(job, [g[::-1] for g in groups], path))
+    status, text, _ = megalign(*command)
+    assert (status, text.splitlines()[-1]) == (1, "FAIL: this layout does not match plain transformers")
+
+
+def doctor_into(path):
+    with path.open("w") as sys.stdout:
+        doctor()
+    sys.stdout = sys.__stdout__
+
+
+def test_doctor_names_the_versions_and_kernels(tmp_path):
+    on_ranks({}, doctor_into, tmp_path / "report")
+    report = dict(line.split(None, 1) for line in (tmp_path / "report").read_text().splitlines())
+    assert report["megatron-core"].startswith("0.21")
+    assert "Adam" in report["optimizer"]
+    assert report["status"] == "ready"
+
+
+def python(*arguments):
+    return subprocess.run([sys.executable, *arguments], capture_output=True, text=True, timeout=900)
+
+
+@pytest.mark.parametrize(("command", "status"), [(["--help"], 0), (["train", "dpo", "dpo.bta=1"], 2)])
+def test_help_and_a_mistyped_key_wait_for_no_heavy_import(command, status):
+    result = python("-X", "importtime", "-m", "megalign", *command)
+    imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+    assert result.returncode == status
+    assert "typer" in imported
+    assert not imported & {"torch", "transformers", "megatron"}
+
+
+def torchrun(*arguments):
+    if gpu_count() == 1:
+        pytest.skip("needs 2 GPUs, or none")
+    return python("-P", Path(__file__).parents[1] / "torchrun.py", "--nproc-per-node=2", "-m", "megalign", *arguments)
+
+
+def test_the_same_command_under_torchrun_gives_the_same_run(megalign, arguments, tmp_path):
+    command = ["train", *arguments, "train.steps=3", "optim.lr=1e-3"]
+    result = torchrun(*command, "output=torchrun")
+    assert result.returncode == 0, result.stderr
+    assert result.stdout.count("tp=1 pp=1 dp=2") == 1
+    assert result.stdout.count("tokens/s") == result.stdout.count(" left") == 3
+    assert megalign(*command, "parallel.dp=2")[0] == 0
+    ours, theirs = ((tmp_path / run / "model" / "model.safetensors").read_bytes() for run in ("run", "torchrun"))
+    assert ours == theirs
+
+
+def test_under_torchrun_a_mistake_is_shown_once(arguments):
+    result = torchrun("train", *arguments, "train.stepz=3")
+    assert result.returncode != 0
+    assert result.stderr.count("unknown key train.stepz") == 1

@@ -1,0 +1,37 @@
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from megalign.engine import head
+
+ALONE = SimpleNamespace(rank=lambda: 0, size=lambda: 1)
+
+
+class LargestResult(TorchDispatchMode):
+    elements = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        if isinstance(result, torch.Tensor):
+            self.elements = max(self.elements, result.numel())
+        return result
+
+
+@pytest.mark.parametrize("vocabulary", [5000, 4700])
+def test_chunks_give_the_values_and_gradients_of_a_full_softmax_without_its_logits(vocabulary, monkeypatch):
+    monkeypatch.setattr(head, "CHUNK_ELEMENTS", 1)
+    torch.manual_seed(0)
+    hidden, weight = torch.randn(100, 8, requires_grad=True), torch.randn(5000, 8, requires_grad=True)
+    targets, grad = torch.randint(vocabulary, (100,)), torch.randn(100)
+    targets[:4] = torch.tensor([0, 511, 512, vocabulary - 1])
+    logits = hidden.double() @ weight[:vocabulary].double().T
+    wanted = -torch.nn.functional.cross_entropy(logits, targets, reduction="none")
+    with LargestResult() as largest:
+        found = head.TargetLogprobs.apply(hidden, weight, targets, vocabulary, ALONE)
+        gradients = torch.autograd.grad(found, (hidden, weight), grad)
+    torch.testing.assert_close(found, wanted.float())
+    for gradient, exact in zip(gradients, torch.autograd.grad(wanted, (hidden, weight), grad), strict=True):
+        assert (gradient - exact).norm() < 1e-5 * exact.norm()
+    assert largest.elements == 100 * head.MIN_CHUNK

@@ -1,0 +1,72 @@
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+
+from megalign import Sample
+from megalign.data.sample import samples_of
+from megalign.engine.packing import Packer
+from megalign.engine.tree import build_tree
+from tests.strategies import groups, samples
+
+
+def row(*parts):
+    tokens = np.concatenate(parts)
+    return Sample(tokens, np.arange(len(tokens)) > 0)
+
+
+def size(groups, indices, share=True):
+    return len(build_tree(samples_of([groups[index] for index in indices]), share, 1).tokens)
+
+
+@given(st.lists(samples, max_size=6), st.booleans(), st.integers(1, 4))
+def test_a_tree_stores_each_prefix_once_and_every_prediction_reads_its_own_prefix(batch, share, multiple):
+    tree = build_tree(batch, share, multiple)
+    prefix_at = {}
+    for segment in tree.segments:
+        assert segment.path[segment.shared :].tolist() == list(range(segment.start, segment.stop))
+        for depth in range(segment.shared, len(segment.path)):
+            prefix_at[segment.path[depth]] = tree.tokens[segment.path[: depth + 1]].tolist()
+    assert sorted(prefix_at) == list(range(len(tree.tokens)))
+
+    prefixes = [tuple(sample.tokens[:end]) for sample in batch for end in range(1, len(sample.tokens) + 1)]
+    stored = len(set(prefixes)) if share else len(prefixes)
+    assert len(tree.tokens) == max(1, -(-stored // multiple)) * multiple
+    for sample, unpack in zip(batch, tree.unpack, strict=True):
+        found = [[*prefix_at[tree.sources[at]], tree.targets[at]] for at in unpack[: sample.scored]]
+        assert found == [sample.tokens[: place + 1].tolist() for place in np.flatnonzero(sample.mask)]
+        assert (unpack[sample.scored :] == len(tree.sources)).all()
+
+
+@given(groups, st.integers(1, 60), st.booleans(), st.integers(1, 4), st.integers(1, 3))
+def test_a_deal_holds_every_group_once_within_the_budget_and_equal_counts(step, budget, share, ranks, stages):
+    deal = Packer(budget, share, 0.01, ranks, stages).deal(step)
+    microbatches = [indices for rank in deal for indices in rank]
+    assert sorted(index for indices in microbatches for index in indices) == list(range(len(step)))
+    assert len(deal) == ranks
+    assert len({len(rank) for rank in deal}) == 1
+    assert all(len(indices) <= 1 or size(step, indices, share) <= budget for indices in microbatches)
+    assert sum(any(rank) for rank in deal) == min(ranks, len(step))
+
+
+def test_eight_rows_of_seven_tokens_with_a_budget_of_eight_make_eight_microbatches():
+    (rank,) = Packer(8).deal([[row(np.full(7, n))] for n in range(8)])
+    assert sorted(rank) == [[n] for n in range(8)]
+
+
+def test_groups_with_one_prompt_meet_in_one_microbatch():
+    step = [[row(np.full(50, n % 3), np.full(5, 10 + n))] for n in range(12)]
+    (rank,) = Packer(70).deal(step)
+    assert sorted(rank) == [[0, 3, 6, 9], [1, 4, 7, 10], [2, 5, 8, 11]]
+    assert [size(step, indices) for indices in rank] == [70, 70, 70]
+
+
+def test_ranks_are_balanced_by_attention_as_well_as_tokens():
+    step = [[row(np.full(length, n))] for n, length in enumerate([400, *[100] * 10])]
+    # The long row costs 400 + 800, and each short one 100 + 50.
+    deal = Packer(4096, attention_cost=0.01, ranks=2).deal(step)
+    assert sorted(len(rank[0]) for rank in deal) == [2, 9]
+
+
+def test_a_pipeline_gets_a_microbatch_for_each_stage():
+    (rank,) = Packer(4096, stages=4).deal([[row(np.full(10, n))] for n in range(8)])
+    assert [len(indices) for indices in rank] == [2, 2, 2, 2]

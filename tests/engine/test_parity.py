@@ -1,0 +1,130 @@
+"""A layout changes nothing: three steps against plain transformers."""
+
+from functools import cache
+from itertools import product
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+import torch
+
+from megalign import Optim
+from megalign.recipes import RECIPES
+from tests import reference
+from tests.models import FAMILIES, random_steps
+from tests.ranks import arrays, engine_for, layout_name, on_ranks
+
+
+class Case(NamedTuple):
+    method: str
+    family: str = "llama"
+    budget: int = 90
+    share: bool = True
+    recompute: bool = False
+    precision: str = "fp32"
+    other_reference: bool = False
+
+
+METHODS = ["sft", "dpo"]
+# A budget of 1 gives each group its own microbatch, and one of 4096 takes a whole step.
+SWITCHES = [
+    Case(method, "llama", budget, share, recompute)
+    for method, (budget, share, recompute) in product(
+        METHODS,
+        [
+            (1, True, False),
+            (1, False, True),
+            (90, True, True),
+            (90, False, False),
+            (4096, True, False),
+            (4096, False, True),
+        ],
+    )
+]
+OTHER_FAMILIES = [Case(method, family) for method in METHODS for family in FAMILIES if family != "llama"]
+MAIN = [*SWITCHES, *OTHER_FAMILIES, Case("dpo", other_reference=True), *(Case(m, precision="bf16") for m in METHODS)]
+BRIEF = [Case("sft"), Case("dpo", "qwen3", recompute=True)]
+
+LAYOUTS = [
+    *((layout, MAIN) for layout in ({}, {"dp": 2}, {"tp": 2}, {"pp": 2}, {"tp": 2, "pp": 2})),
+    *((layout, BRIEF) for layout in ({"tp": 2, "sequence": False}, {"pp": 4}, {"tp": 2, "pp": 2, "dp": 2})),
+]
+
+# Relative: the loss, the gradient's norm, each parameter's first gradient, and how far the weights have moved.
+TOLERANCES = {"fp32": (1e-4, 1e-4, 1e-4, 1e-3), "bf16": (1e-2, 3e-2, 5e-2, 0.25)}
+
+
+def train_cases(layout, cases):
+    results = []
+    for case, folder, frozen in cases:
+        engine = engine_for(
+            folder,
+            layout,
+            optim=Optim(lr=reference.LR, weight_decay=reference.WEIGHT_DECAY, clip=reference.CLIP),
+            precision=case.precision,
+            reference=frozen,
+            microbatch_tokens=case.budget,
+            share_prefixes=case.share,
+            recompute=case.recompute,
+        )
+        recipe = RECIPES[case.method](RECIPES[case.method].section(), engine)
+        result = {"losses": [], "norms": []}
+        for step, groups in enumerate(random_steps(case.method)):
+            result["losses"].append(engine.forward_backward(recipe.prepare(groups), recipe.loss)["loss"])
+            if step == 0:
+                result["gradients"] = arrays(engine.hf_gradients())
+            result["norms"].append(engine.step())
+        results.append(result | {"weights": arrays(engine.hf_weights())})
+    return results
+
+
+@pytest.fixture(scope="module")
+def folders(tiny):
+    def of(case):
+        dtype = torch.bfloat16 if case.precision == "bf16" else torch.float32
+        return tiny(case.family, dtype=dtype), tiny(case.family, seed=1) if case.other_reference else None
+
+    return of
+
+
+@pytest.fixture(scope="module")
+def trained(folders):
+    @cache
+    def launch(number):
+        layout, cases = LAYOUTS[number]
+        return on_ranks(layout, train_cases, layout, [(case, *folders(case)) for case in cases])
+
+    return launch
+
+
+@cache
+def expected(method, folder, frozen):
+    start = {name: parameter.detach().numpy() for name, parameter in reference.load(folder).named_parameters()}
+    return start, reference.train(folder, method, random_steps(method), frozen)
+
+
+def distance(found, wanted):
+    return np.linalg.norm(found - wanted) / np.linalg.norm(wanted)
+
+
+@pytest.mark.parametrize(
+    ("number", "case"),
+    [
+        pytest.param(number, case, id=f"{layout_name(layout)}-{'-'.join(map(str, case))}")
+        for number, (layout, cases) in enumerate(LAYOUTS)
+        for case in cases
+    ],
+)
+def test_three_steps_match_transformers(number, case, trained, folders, record_property):
+    first, *others = (results[LAYOUTS[number][1].index(case)] for results in trained(number))
+    start, wanted = expected(case.method, *folders(case))
+    assert first["gradients"].keys() == first["weights"].keys() == start.keys()
+    worst = [
+        *(np.abs(np.divide(first[key], wanted[key]) - 1).max() for key in ("losses", "norms")),
+        np.max([distance(first["gradients"][name], wanted["gradients"][name]) for name in start]),
+        distance(*(np.concatenate([(run["weights"][n] - start[n]).ravel() for n in start]) for run in (first, wanted))),
+    ]
+    record_property("worst", [float(value) for value in worst])
+    assert np.less_equal(worst, TOLERANCES[case.precision]).all(), worst
+    for other in others:
+        np.testing.assert_equal(other, first)

@@ -1,0 +1,109 @@
+"""Tiny random checkpoints, and rows to train them on."""
+
+import json
+
+import numpy as np
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+from megalign import Sample
+
+VOCABULARY = 257
+BOS, EOS = 0, 1
+TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}[{{ m.role }}]{{ m.content }}{{ eos_token }}{% endfor %}"
+    "{% if add_generation_prompt %}[assistant]{% endif %}"
+)
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 500.0,
+    "factor": 32.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 32,
+}
+YARN = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 4.0, "original_max_position_embeddings": 128}
+
+# Five layers, which no pipeline here divides; 257 tokens, which no tensor-parallel size does.
+FAMILIES = {
+    "llama": {"model_type": "llama", "tie_word_embeddings": True, "num_hidden_layers": 5},
+    "llama3": {"model_type": "llama", "rope_parameters": LLAMA3_ROPE},
+    "mistral": {"model_type": "mistral", "sliding_window": 9},
+    "qwen2": {"model_type": "qwen2", "use_sliding_window": True, "sliding_window": 9, "max_window_layers": 3},
+    "qwen3": {"model_type": "qwen3", "head_dim": 16, "rope_parameters": YARN, "tie_word_embeddings": True},
+}
+
+
+def tiny_config(family, **changes):
+    sizes = {
+        "vocab_size": VOCABULARY,
+        "hidden_size": 32,
+        "intermediate_size": 48,
+        "num_hidden_layers": 4,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "max_position_embeddings": 512,
+        "tie_word_embeddings": False,
+        "bos_token_id": BOS,
+        "eos_token_id": EOS,
+        "pad_token_id": EOS,
+    }
+    return AutoConfig.for_model(**json.loads(json.dumps(sizes | FAMILIES[family] | changes)))
+
+
+def tiny_tokenizer(template=TEMPLATE, adds_bos=True, merges=()):
+    """A token a byte, less one that UTF-8 never uses. The pad token is the end-of-turn token."""
+    pieces = ["<s>", "</s>", *sorted(set(pre_tokenizers.ByteLevel.alphabet()) - {"ÿ"}), *map("".join, merges)]
+    tokenizer = Tokenizer(models.BPE({piece: number for number, piece in enumerate(pieces)}, list(merges)))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    if adds_bos:
+        tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", BOS)])
+    return PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, bos_token="<s>", eos_token="</s>", pad_token="</s>", chat_template=template
+    )
+
+
+def save_tiny(folder, family, seed=0, dtype=torch.float32, shard="1GB", **changes):
+    """Norms and biases are random too, so that one in the wrong place shows."""
+    torch.manual_seed(seed)
+    model = AutoModelForCausalLM.from_config(tiny_config(family, **changes))
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            parameter.normal_(1.0 if "norm" in name else 0.0, 0.1)
+    model.to(dtype).save_pretrained(folder, max_shard_size=shard)
+    tiny_tokenizer().save_pretrained(folder)
+    return folder
+
+
+def random_steps(method, steps=3, seed=0):
+    """Groups with every kind of sharing: one opening for all, a prompt in two groups, and a scored common start."""
+    rng = np.random.default_rng(seed)
+
+    def text(low, high):
+        return [*rng.integers(2, VOCABULARY, rng.integers(low, high)).tolist(), EOS]
+
+    def group(prompt):
+        earlier_answer = [0] * len(prompt)
+        earlier_answer[2:4] = 1, 1
+        start = text(1, 4)
+        answers = [start + text(1, 12) for _ in range(2 if method == "dpo" else 1)]
+        return [Sample(prompt + answer, earlier_answer + [1] * len(answer)) for answer in answers]
+
+    opening = [BOS, *text(2, 3)]
+    prompts = [[opening + text(2, 40) for _ in range(4)] for _ in range(steps)]
+    return [[group(prompt) for prompt in [*step, step[1]]] for step in prompts]
+
+
+def write_rows(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def sums(count, pairs=False):
+    def answers(n):
+        right = f"It is {2 * n}."
+        return {"chosen": right, "rejected": f"It is maybe {n}!"} if pairs else {"completion": right}
+
+    return [{"prompt": f"What is {n} + {n}?" + " Think." * (n % 3), **answers(n)} for n in range(count)]

@@ -1,0 +1,32 @@
+import json
+import subprocess
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+import torch
+
+from megalign.platform import cpu
+from megalign.platform.device import CUDA
+from tests.ranks import on_ranks
+
+
+@pytest.mark.skipif(CUDA or bool(find_spec("transformer_engine")), reason="these patches are for a plain CPU install")
+def test_every_patch_is_still_needed(tiny, tmp_path):
+    command = [sys.executable, "-m", "tests.platform.without_each_patch", tiny(), tmp_path / "results.json"]
+    subprocess.run(command, check=True, cwd=Path(__file__).parents[2], timeout=900)
+    works_without = json.loads((tmp_path / "results.json").read_text())
+    assert works_without.pop("nothing") is True
+    assert len(works_without) == 1 + len(cpu.PATCHES)
+    assert [name for name, works in works_without.items() if works is True] == []
+
+
+def left_behind():
+    import megalign.platform.adapt  # noqa: F401
+
+    return type(torch.empty).__name__, torch.cuda.current_device.__module__, find_spec("fla") is not None
+
+
+def test_the_real_torch_is_not_patched_and_no_placeholder_stays():
+    assert on_ranks({}, left_behind) == [(type(len).__name__, "torch.cuda", find_spec("fla") is not None)]

@@ -1,0 +1,28 @@
+"""Run test code on ranks. They fork from one process that has imported Megatron, so a launch is cheap."""
+
+import pytest
+
+from megalign.platform.device import gpu_count
+from megalign.platform.launch import start_ranks
+
+
+def on_ranks(layout, work, *args):
+    """Each rank's result of `work(*args)`. `layout` holds `tp`, `pp` and `dp`."""
+    count = layout.get("tp", 1) * layout.get("pp", 1) * layout.get("dp", 1)
+    if 0 < gpu_count() < count:
+        pytest.skip(f"needs {count} GPUs; with CUDA_VISIBLE_DEVICES empty it runs on CPU")
+    return start_ranks(count, work, *args)
+
+
+def layout_name(layout):
+    return "-".join(f"{key}{value}" for key, value in layout.items()) or "1rank"
+
+
+def engine_for(folder, layout, **options):
+    from megalign import Engine, Parallel
+
+    return Engine.from_pretrained(folder, parallel=Parallel(**layout), **{"precision": "fp32"} | options)
+
+
+def arrays(stream):
+    return {name: tensor.float().cpu().numpy() for name, tensor in stream}

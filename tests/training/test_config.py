@@ -1,0 +1,108 @@
+import re
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+from transformers import get_scheduler
+
+from megalign import UserError
+from megalign.training.config import dump_run, load_run
+from megalign.training.settings import ScheduledOptim
+
+REQUIRED = ["model=m", "data.train=rows.jsonl"]
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_arguments_outrank_the_file_and_each_method_has_its_own_rate(encoding, tmp_path):
+    text = (
+        "method: dpo\r\nmodel: m\r\ndata:\r\n  train: é.jsonl\r\ndpo.beta: 5e-2\r\ntrain: {steps: 9, batch_size: 2}\r\n"
+    )
+    (tmp_path / "run.yaml").write_bytes(text.encode(encoding))
+    run = load_run(str(tmp_path / "run.yaml"), ["train.steps=3", "optim.betas=[0.8,0.9]", "train.recompute=true"])
+    assert (run.train.steps, run.train.batch_size, run.train.recompute) == (3, 2, True)
+    assert (run.data.train, run.recipe.beta, run.optim.betas) == ("é.jsonl", 0.05, (0.8, 0.9))
+    assert (run.optim.lr, load_run("sft", REQUIRED).optim.lr) == (1e-6, 2e-5)
+
+
+@pytest.mark.parametrize("text", ["007", "no", "${oc.env:HOME}", "a=b: c #d", "1e3"])
+def test_text_stays_text_and_saved_settings_load_again(text, tmp_path):
+    run = load_run("dpo", [*REQUIRED, f"output={text}", "data.template_kwargs.thinking=false", "data.eval.a=b"])
+    assert (run.output, run.data.template_kwargs, run.data.eval) == (text, {"thinking": False}, {"a": "b"})
+    (tmp_path / "config.yaml").write_text(yaml.safe_dump(dump_run(run) | {"versions": {"torch": "2"}}))
+    assert load_run(str(tmp_path / "config.yaml")) == run
+
+
+@pytest.mark.parametrize(
+    ("argument", "message"),
+    [
+        ("optim.lrr=1", "unknown key optim.lrr; the nearest known one is optim.lr"),
+        ("lr=1", "nearest known one is optim.lr"),
+        ("beta=1", "nearest known one is dpo.beta"),
+        ("paralel.tp=2", "nearest known one is parallel.tp"),
+        ("recipe.beta=1", "unknown key recipe.beta"),
+        ("train=3", "train is a section"),
+        ("train.steps", "not of the form key=value"),
+        ("train.steps=0", "train.steps=0: Input should be greater than 0"),
+        ("optim.lr=nan", "optim.lr=nan: Input should be a finite number"),
+        ("optim.min_lr=1", "above optim.lr"),
+        ("optim.betas=[0.9", "optim.betas, line 1"),
+        ("dpo.loss=ipo", "dpo.loss=ipo: Input should be 'sigmoid'"),
+        ("data.eval=2", "data.eval=2: a fraction to hold out lies between 0 and 1"),
+        ("data.template_kwargs.tokenize=true", "tokenize is set by megalign"),
+        ("model=null", "model is required"),
+        ("method=ppo", "method must be one of sft, dpo"),
+    ],
+)
+def test_a_bad_argument_is_named(argument, message):
+    with pytest.raises(UserError, match=re.escape(message)):
+        load_run("dpo", [*REQUIRED, argument])
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("method: sft\nmodel: [a\n", r"run\.yaml, line 3"),
+        ("method: sft\nseed: 1\nseed: 2\n", "line 3: seed is set twice"),
+        ("method: sft\nmodel: !!python/name:os.getcwd\n", "line 2: could not determine a constructor"),
+        ("- sft\n", "must hold settings"),
+        ("method: sft\nmodel: m\n", r"data\.train is required"),
+        ("method: sft\ndpo: {beta: 1}\n", r"unknown key dpo\.beta"),
+        ("method: sft\nreference: m\n", "sft has no reference model"),
+    ],
+)
+def test_a_bad_file_is_named(text, message, tmp_path):
+    (tmp_path / "run.yaml").write_text(text)
+    with pytest.raises(UserError, match=message):
+        load_run(str(tmp_path / "run.yaml"))
+
+
+@pytest.mark.parametrize(
+    ("schedule", "name", "extra"),
+    [
+        ("constant", "constant_with_warmup", {}),
+        ("linear", "linear", {}),
+        ("cosine", "cosine_with_min_lr", {"min_lr": 0.2}),
+    ],
+)
+def test_learning_rates_follow_the_curves_of_transformers(schedule, name, extra):
+    optim = ScheduledOptim(lr=2.0, schedule=schedule, warmup_ratio=0.25, **extra)
+    optimizer = torch.optim.SGD([torch.zeros(1)], lr=2.0)
+    theirs = get_scheduler(name, optimizer, 3, 10, scheduler_specific_kwargs=extra)
+    for step in range(1, 11):
+        assert optim.lr_at(step, 10) == pytest.approx(theirs.get_last_lr()[0])
+        optimizer.step()
+        theirs.step()
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("recipes/*.yaml")), ids=lambda path: path.name)
+def test_the_recipe_files_load(path):
+    assert (ROOT / load_run(str(path)).data.train).is_file()
+
+
+def test_the_manual_lists_every_key():
+    manual = (ROOT / "docs" / "settings.md").read_text()
+    for name, value in dump_run(load_run("dpo", REQUIRED)).items():
+        for key in [f"{name}.{key}" for key in value] if isinstance(value, dict) else [name]:
+            assert f"`{key}`" in manual
