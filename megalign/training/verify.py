@@ -23,11 +23,17 @@ class Tolerance:
     """Absolute, for the worst token."""
     loss: float
     """Relative."""
+    norm: float
+    """Relative, for the norm of the whole gradient."""
     gradient: float
-    """Relative, in the L2 norm, for each parameter and for the norm of all."""
+    """For each parameter, the L2 norm of the difference over that of the expected gradient."""
 
 
-TOLERANCES = {"fp32": Tolerance(1e-3, 1e-4, 1e-4), "bf16": Tolerance(0.5, 2e-2, 0.15)}
+# Above the rounding of a deep, trained model, which plain `transformers` shows too: see docs/verify.md.
+TOLERANCES = {
+    "fp32": Tolerance(logprobs=1e-3, loss=1e-4, norm=1e-4, gradient=1e-3),
+    "bf16": Tolerance(logprobs=1.0, loss=2e-2, norm=5e-2, gradient=0.3),
+}
 
 
 @dataclass(frozen=True)
@@ -85,7 +91,7 @@ def compare(job: Job, groups: Sequence[Group], expected: Path) -> Verdict:
         step = [
             Check("log-probs", float((logprobs - read("logprobs")).abs().max()), tolerance.logprobs),
             Check("loss", _relative(loss - wanted_loss, wanted_loss), tolerance.loss),
-            Check("gradient norm", _relative(norm - wanted_norm, wanted_norm), tolerance.gradient),
+            Check("gradient norm", _relative(norm - wanted_norm, wanted_norm), tolerance.norm),
         ]
     gradients = [Check(name, difference, tolerance.gradient) for name, difference in differences.items()]
     return ranks.gather(Verdict(step, gradients))[0]
