@@ -26,6 +26,9 @@ def write_model(folder: Path, source: Checkpoint, weights: Iterable[tuple[str, T
         config = copy.deepcopy(source.config)
         config.dtype = dtype
         config.save_pretrained(partial)
+        # safetensors makes files that only their owner can read, whatever the umask.
+        for weights_file in partial.glob("*.safetensors"):
+            shutil.copymode(partial / "config.json", weights_file)
         if (generation := source.folder / "generation_config.json").is_file():
             shutil.copyfile(generation, partial / generation.name)
         if source.has_tokenizer():

@@ -34,7 +34,7 @@ class ChatEncoder:
         ends = np.array([end for _, end in encoded["offset_mapping"]])
         mask = np.zeros(len(ends), bool)
         for turn in range(len(prompt), len(chat)):
-            if chat[turn]["role"] == "assistant":
+            if chat[turn]["role"] == "assistant" and chat[turn].get("weight") != 0:
                 start, stop = self._span(chat, turn, text, tools)
                 mask |= (start < ends) & (ends <= stop)
         mask[0] = False

@@ -54,7 +54,7 @@ class Loader:
         return train, {f"eval/{name}": self._read(path) for name, path in (wanted or {}).items()}
 
     def _read(self, path: str) -> Dataset:
-        formats, rows, groups, dropped = set(), [], [], Counter[str]()
+        formats, rows, groups, dropped = set(), [], list[Group](), Counter[str]()
         for row, record in enumerate(read_records(path, self.settings.format)):
             formats.add(record.format)
             group = self._fit(self._encode(record))

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import cycle
 from typing import Any
 
 from megalign.data.files import Place, read_rows
@@ -105,7 +106,11 @@ def _messages(fields: dict[str, Any]) -> Chats:
 
 def _alpaca(fields: dict[str, Any]) -> Chats:
     parts = [_text(fields.get(key, ""), key) for key in ("instruction", "input")]
-    prompt = [{"role": "user", "content": "\n\n".join(part for part in parts if part)}]
+    history = fields.get("history") or []
+    if not isinstance(history, list) or not all(isinstance(turn, list) and len(turn) == 2 for turn in history):
+        raise ValueError("'history' must be a list of [question, answer] pairs")
+    texts = [*(_text(text, "history") for turn in history for text in turn), "\n\n".join(filter(None, parts))]
+    prompt = [{"role": role, "content": text} for role, text in zip(cycle(("user", "assistant")), texts)]
     return _system(fields, prompt), [_turns(fields, "output", "assistant")]
 
 

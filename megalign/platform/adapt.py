@@ -2,14 +2,10 @@
 
 import importlib
 import logging
-import os
 import warnings
 
 from megalign.platform import cpu, optional
 from megalign.platform.device import CUDA
-
-# Megatron orders tensor-parallel communication and compute through one hardware queue.
-os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
 
 # Both packages warn of every optional kernel that is absent; `megalign doctor` says that once.
 with warnings.catch_warnings(action="ignore"):

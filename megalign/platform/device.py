@@ -1,8 +1,13 @@
 """The one place that asks whether there is a GPU."""
 
+import os
+
 import torch
 
 from megalign.errors import UserError
+
+# Megatron orders tensor-parallel communication and compute through one hardware queue. CUDA reads this as it starts.
+os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
 
 CUDA = torch.cuda.is_available()
 BACKEND = "nccl" if CUDA else "gloo"

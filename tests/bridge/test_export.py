@@ -30,6 +30,7 @@ def test_every_family_comes_back_unchanged_and_no_rank_held_it_all(tiny, tmp_pat
         assert len(list((tmp_path / family).glob("*.safetensors"))) > 1
         torch.testing.assert_close(found.state_dict(), wanted.state_dict(), atol=0, rtol=0)
         torch.testing.assert_close(found(tokens).logits, wanted(tokens).logits)
+        assert len({path.stat().st_mode for path in (tmp_path / family).iterdir()}) == 1
         assert found.generation_config.eos_token_id == EOS
         assert AutoTokenizer.from_pretrained(tmp_path / family).chat_template == TEMPLATE
     assert max(held) < 0.35 * wanted.num_parameters()

@@ -50,7 +50,8 @@ def test_each_reply_trains_on_its_closing_token_though_that_is_the_pad_token():
     assert scored(TEMPLATE, [], TWO_TURNS) == ["héllo 🙂</s>", "hi</s>"]
 
 
-def test_assistant_turns_of_a_prompt_are_not_scored():
+def test_assistant_turns_of_a_prompt_or_of_weight_0_are_not_scored():
+    assert scored(TEMPLATE, [], [*TWO_TURNS[:3], TWO_TURNS[3] | {"weight": 0}]) == ["héllo 🙂</s>"]
     assert scored(TEMPLATE, TWO_TURNS[:3], TWO_TURNS[3:]) == ["hi</s>"]
 
 

@@ -50,6 +50,11 @@ def test_every_format_of_a_pair_gives_the_same_chats(row, tmp_path):
     assert chats(write_rows(tmp_path / "rows.jsonl", [row])) == [[[USER, YES], [USER, NO]]]
 
 
+def test_alpaca_history_comes_before_the_instruction(tmp_path):
+    row = {"instruction": TEXT, "output": "1", "history": [[TEXT, "No"]]}
+    assert chats(write_rows(tmp_path / "rows.jsonl", [row])) == [[[USER, NO, USER, YES]]]
+
+
 def test_a_named_format_outranks_detection_and_a_system_field_opens_the_chat(tmp_path):
     row = {"system": "Be brief", "messages": [USER, YES], "chosen": "a", "rejected": "b"}
     system = {"role": "system", "content": "Be brief"}
