@@ -1,16 +1,15 @@
-"""DPO in megalign and in TRL, one after the other on the same rows: time, peak memory and losses.
+"""DPO in megalign and in TRL, side by side on the same rows: time, peak memory and losses.
 
 Both run fp32 on the CPU in one process, with the same threads. Exits 1 if their losses disagree.
 """
 
 import argparse
 import json
-import os
-import subprocess
 import sys
 import tempfile
-from dataclasses import dataclass
 from pathlib import Path
+
+from turns import Contender, Result, take_turns
 
 LR, BETA, LOSS_TOLERANCE = 1e-5, 0.1, 1e-3
 PEERS = {
@@ -19,18 +18,6 @@ PEERS = {
     "recompute": ("TRL, 1 pair a microbatch, recomputation", ["--recompute"]),
     "batch": ("TRL, whole batch, recomputation", ["--whole-batch", "--recompute"]),
 }
-
-
-@dataclass(frozen=True)
-class Result:
-    name: str
-    seconds: list[float]
-    losses: list[float]
-    peak_gb: float
-
-    def row(self) -> str:
-        seconds, losses = ", ".join(f"{s:.0f}" for s in self.seconds), ", ".join(f"{x:.6f}" for x in self.losses)
-        return f"| {self.name} | {seconds} | {losses} | {self.peak_gb:.1f} GB |"
 
 
 def first_pairs(path: Path, count: int) -> list[str]:
@@ -43,19 +30,32 @@ def first_pairs(path: Path, count: int) -> list[str]:
     return list(rows.values())[:count]
 
 
-def measure(name: str, command: list[str], output: Path) -> Result:
-    log = output.with_suffix(".log")
-    with log.open("w") as file:
-        environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
-        process = subprocess.Popen([sys.executable, *command], stdout=file, stderr=file, env=environment)
-        _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        sys.exit(f"{name} failed:\n{log.read_text()}")
-    lines = [json.loads(line) for line in (output / "metrics.jsonl").read_text().splitlines()]
-    seconds, losses = ([line[key] for line in lines] for key in ("seconds", "loss"))
-    result = Result(name, seconds, losses, usage.ru_maxrss * 1024 / 1e9)
-    print(result.row(), flush=True)
-    return result
+def compare(args: argparse.Namespace, peer: str) -> list[Result]:
+    with tempfile.TemporaryDirectory() as name:
+        rows, ours, theirs = (Path(name, part) for part in ("rows.jsonl", "megalign", "trl"))
+        rows.write_text("\n".join(first_pairs(args.data, args.steps * args.batch_size)), encoding="utf-8")
+        settings = {
+            "model": args.model,
+            "output": ours,
+            "data.train": rows,
+            "data.shuffle": "false",
+            "train.steps": args.steps,
+            "train.batch_size": args.batch_size,
+            "train.microbatch_tokens": args.microbatch_tokens,
+            "optim.lr": LR,
+            "dpo.beta": BETA,
+        }
+        megalign = ["-m", "megalign", "train", "dpo", *(f"{key}={value}" for key, value in settings.items())]
+        label, options = PEERS[peer]
+        trl = [str(Path(__file__).with_name("trl_dpo.py")), f"--model={args.model}", f"--rows={rows}", *options]
+        trl += [f"--output={theirs}", f"--steps={args.steps}", f"--batch-size={args.batch_size}"]
+        trl += [f"--lr={LR}", f"--beta={BETA}"]
+        # The longer run gets the longer turns, so that both span the same stretch of time.
+        results = take_turns([Contender("megalign", megalign, ours, turn=2), Contender(label, trl, theirs, turn=4)])
+    for result in results:
+        seconds, losses = ", ".join(f"{s:.0f}" for s in result.seconds), ", ".join(f"{x:.6f}" for x in result.losses)
+        print(f"| {result.name} | {seconds} | {losses} | {result.peak_gb:.1f} GB |", flush=True)
+    return results
 
 
 def main() -> None:
@@ -69,33 +69,10 @@ def main() -> None:
     args = parser.parse_args()
 
     print("| | seconds a step | loss | peak memory |\n|---|---|---|---|", flush=True)
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        rows = folder / "rows.jsonl"
-        rows.write_text("\n".join(first_pairs(args.data, args.steps * args.batch_size)), encoding="utf-8")
-        settings = {
-            "model": args.model,
-            "output": folder / "megalign",
-            "data.train": rows,
-            "data.shuffle": "false",
-            "train.steps": args.steps,
-            "train.batch_size": args.batch_size,
-            "train.microbatch_tokens": args.microbatch_tokens,
-            "optim.lr": LR,
-            "dpo.beta": BETA,
-        }
-        command = ["-m", "megalign", "train", "dpo", *(f"{key}={value}" for key, value in settings.items())]
-        ours = measure("megalign", command, folder / "megalign")
-
-        command = [str(Path(__file__).with_name("trl_dpo.py")), f"--model={args.model}", f"--rows={rows}"]
-        command += [f"--steps={args.steps}", f"--batch-size={args.batch_size}", f"--lr={LR}", f"--beta={BETA}"]
-        peers = [
-            measure(PEERS[key][0], [*command, f"--output={folder / key}", *PEERS[key][1]], folder / key)
-            for key in args.peers
-        ]
-
-    best = min(peers, key=lambda peer: sum(peer.seconds))
-    gaps = [abs(a - b) for peer in peers for a, b in zip(ours.losses, peer.losses, strict=True)]
+    races = [compare(args, peer) for peer in args.peers]
+    # Each race has its own megalign run, so ratios compare across races even when the machine's speed drifts.
+    ours, best = min(races, key=lambda race: sum(race[1].seconds) / sum(race[0].seconds))
+    gaps = [abs(a - b) for one, other in races for a, b in zip(one.losses, other.losses, strict=True)]
     print(
         f"\nAgainst the fastest ({best.name}): {sum(best.seconds) / sum(ours.seconds):.2f}x the speed, "
         f"in {ours.peak_gb / best.peak_gb:.2f}x the peak memory. Losses differ by at most {max(gaps):.1e}."

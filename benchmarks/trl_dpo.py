@@ -11,30 +11,27 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 from trl import DPOConfig, DPOTrainer
 
 
-class StepLog(TrainerCallback):
-    def __init__(self) -> None:
-        self.lines: list[dict] = []
+def log(output: str, started: float, **line: float) -> None:
+    with Path(output, "metrics.jsonl").open("a") as file:
+        print(json.dumps(line | {"seconds": time.perf_counter() - started}), file=file)
 
+
+class StepLog(TrainerCallback):
     def on_step_begin(self, *args, **kwargs) -> None:
         self.started = time.perf_counter()
 
-    def on_step_end(self, *args, **kwargs) -> None:
-        self.seconds = time.perf_counter() - self.started
-
     def on_log(self, args, state, control, logs, **kwargs) -> None:
         if "loss" in logs:
-            self.lines.append({"step": state.global_step, "loss": logs["loss"], "seconds": self.seconds})
+            log(args.output_dir, self.started, step=state.global_step, loss=logs["loss"])
 
 
 class TimedTrainer(DPOTrainer):
-    """Notes the time of a reference pass made ahead, which the steps then share."""
-
-    seconds_ahead = 0.0
+    """Logs the time of a reference pass made ahead, in lines without a loss."""
 
     def compute_ref_log_probs(self, *args, **kwargs):
         started = time.perf_counter()
         result = super().compute_ref_log_probs(*args, **kwargs)
-        self.seconds_ahead += time.perf_counter() - started
+        log(self.args.output_dir, started)
         return result
 
 
@@ -77,19 +74,16 @@ def main() -> None:
         save_strategy="no",
         report_to="none",
     )
-    log = StepLog()
+    args.output.mkdir()
     trainer = TimedTrainer(
         model=load(),
         ref_model=None if args.reference_ahead else load(),
         args=config,
         train_dataset=Dataset.from_list([json.loads(line) for line in args.rows.read_bytes().splitlines()]),
         processing_class=AutoTokenizer.from_pretrained(args.model),
-        callbacks=[log],
+        callbacks=[StepLog()],
     )
     trainer.train()
-    with (args.output / "metrics.jsonl").open("w") as file:
-        for line in log.lines:
-            print(json.dumps(line | {"seconds": line["seconds"] + trainer.seconds_ahead / args.steps}), file=file)
 
 
 if __name__ == "__main__":

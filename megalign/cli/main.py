@@ -13,6 +13,7 @@ from megalign.cli.inspect import inspect
 from megalign.cli.train import train
 from megalign.cli.verify import verify
 from megalign.errors import MegalignError
+from megalign.platform.memory import use_huge_pages
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in (train, verify, inspect, doctor):
@@ -33,6 +34,7 @@ def _options(
 
 
 def main() -> None:
+    use_huge_pages()
     try:
         app(prog_name="megalign")
     except MegalignError as error:

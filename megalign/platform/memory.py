@@ -1,0 +1,11 @@
+"""How this process gets host memory."""
+
+import os
+
+
+def use_huge_pages() -> None:
+    """Have PyTorch ask for huge pages for large CPU tensors. Call it before torch is imported, which reads it once.
+
+    Activations are mapped afresh in every pass, and faulting them in 4 KiB at a time slows a step on CPU.
+    """
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
