@@ -1,5 +1,6 @@
 """The `megalign` program. Commands import what they need when they run, so that `--help` is instant."""
 
+import io
 import os
 import sys
 import traceback
@@ -35,6 +36,9 @@ def _options(
 
 def main() -> None:
     use_huge_pages()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A batch job's locale may be ASCII, and a path or a row need not be.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="megalign")
     except MegalignError as error:

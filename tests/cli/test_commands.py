@@ -1,3 +1,4 @@
+import io
 import json
 import subprocess
 import sys
@@ -83,6 +84,12 @@ def test_inspect_shows_the_scored_tokens(megalign, arguments, tiny):
     assert [sample["row"] for sample in samples] == [0, 0, 1, 1, 2, 2, 3, 3]
     scored = [token for token, keep in zip(samples[3]["tokens"], samples[3]["mask"], strict=True) if keep]
     assert AutoTokenizer.from_pretrained(tiny()).decode(scored) == "It is maybe 1!</s>"
+
+
+def test_inspect_prints_in_an_ascii_locale(megalign, arguments, monkeypatch):
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True))
+    assert megalign("inspect", *arguments)[0] == 0
+    assert rb"\xabIt is 0.</s>\xbb" in sys.stdout.buffer.getvalue()
 
 
 def test_verify_prints_a_verdict_and_exits_1_on_a_mismatch(megalign, arguments, monkeypatch):
