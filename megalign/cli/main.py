@@ -37,7 +37,7 @@ def _options(
 def main() -> None:
     use_huge_pages()
     if isinstance(sys.stdout, io.TextIOWrapper):
-        # A batch job's locale may be ASCII, and a path or a row need not be.
+        # A batch job's locale may be ASCII, and a path need not be.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="megalign")

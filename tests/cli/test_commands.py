@@ -86,10 +86,11 @@ def test_inspect_shows_the_scored_tokens(megalign, arguments, tiny):
     assert AutoTokenizer.from_pretrained(tiny()).decode(scored) == "It is maybe 1!</s>"
 
 
-def test_inspect_prints_in_an_ascii_locale(megalign, arguments, monkeypatch):
+def test_any_file_name_prints_in_an_ascii_locale(megalign, arguments, monkeypatch):
+    Path("rows.jsonl").rename("é.jsonl")
     monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True))
-    assert megalign("inspect", *arguments)[0] == 0
-    assert rb"\xabIt is 0.</s>\xbb" in sys.stdout.buffer.getvalue()
+    assert megalign("inspect", *arguments, "data.train=é.jsonl")[0] == 0
+    assert rb"4 rows of \xe9.jsonl" in sys.stdout.buffer.getvalue()
 
 
 def test_verify_prints_a_verdict_and_exits_1_on_a_mismatch(megalign, arguments, monkeypatch):
