@@ -1,4 +1,5 @@
 import json
+import logging
 import subprocess
 import sys
 from importlib.util import find_spec
@@ -25,8 +26,15 @@ def test_every_patch_is_still_needed(tiny, tmp_path):
 def left_behind():
     import megalign.platform.adapt  # noqa: F401
 
-    return type(torch.empty).__name__, torch.cuda.current_device.__module__, find_spec("fla") is not None
+    return (
+        type(torch.empty).__name__,
+        torch.cuda.current_device.__module__,
+        find_spec("fla") is not None,
+        logging.root.level,
+    )
 
 
-def test_the_real_torch_is_not_patched_and_no_placeholder_stays():
-    assert on_ranks({}, left_behind) == [(type(len).__name__, "torch.cuda", find_spec("fla") is not None)]
+def test_torch_and_logging_are_left_alone_and_no_placeholder_stays():
+    assert on_ranks({}, left_behind) == [
+        (type(len).__name__, "torch.cuda", find_spec("fla") is not None, logging.WARNING)
+    ]
