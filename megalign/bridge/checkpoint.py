@@ -85,8 +85,6 @@ class Checkpoint:
 
     def with_weights(self) -> Self:
         """Fetch the weight files that the config needs, and check every tensor's name and shape against it."""
-        if self.files:
-            return self
         stored = self._stored_tensors()
         config = copy.deepcopy(self.config)
         if config.tie_word_embeddings and {EMBEDDING, HEAD} <= stored.keys():

@@ -26,8 +26,12 @@ class Dataset:
         return replace(self, rows=[self.rows[i] for i in indices], groups=[self.groups[i] for i in indices])
 
     def summary(self) -> str:
-        dropped = "".join(f", {count:,} dropped ({reason})" for reason, count in self.dropped.items())
-        return f"{len(self.groups):,} rows of {self.path} ({', '.join(self.formats)}){dropped}"
+        kept = f"{len(self.groups):,} rows of {self.path} ({', '.join(self.formats)})"
+        return ", ".join([kept, *_reasons(self.dropped)])
+
+
+def _reasons(dropped: Counter[str]) -> list[str]:
+    return [f"{count:,} dropped ({reason})" for reason, count in dropped.items()]
 
 
 @dataclass(frozen=True)
@@ -64,8 +68,7 @@ class Loader:
                 rows.append(row)
                 groups.append(group)
         if not groups:
-            reasons = ", ".join(f"{count:,} dropped ({reason})" for reason, count in dropped.items())
-            raise UserError(f"{path} has no usable row: {reasons or 'it is empty'}")
+            raise UserError(f"{path} has no usable row: {', '.join(_reasons(dropped)) or 'it is empty'}")
         return Dataset(path, sorted(formats), rows, groups, dropped)
 
     def _encode(self, record: Record) -> list[Sample]:

@@ -27,7 +27,7 @@ class ReferenceWeights:
         try:
             if self.held:
                 for parameter, held in zip(parameters, self.held, strict=True):
-                    parameter.data = held.to(parameter.device, parameter.dtype, non_blocking=True)
+                    parameter.data = held.to(parameter.device, non_blocking=True)
             else:
                 for parameter in parameters:
                     parameter.data = torch.empty_like(parameter)

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
-from transformers import AutoModelForCausalLM
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 from transformers.utils import logging
 
 from megalign.bridge.checkpoint import Checkpoint
@@ -22,8 +22,7 @@ from megalign.training.job import Job
 def _load(checkpoint: Checkpoint) -> Any:
     logging.disable_progress_bar()
     weights = {name: checkpoint.tensor(name) for name in checkpoint.files}
-    with torch.device("meta"):
-        kind = type(AutoModelForCausalLM.from_config(copy.deepcopy(checkpoint.config)))
+    kind = MODEL_FOR_CAUSAL_LM_MAPPING[type(checkpoint.config)]
     return kind.from_pretrained(None, config=copy.deepcopy(checkpoint.config), state_dict=weights, dtype=torch.float32)
 
 
