@@ -1,6 +1,6 @@
 BIN := .venv/bin
 
-.PHONY: setup demo test lint benchmark
+.PHONY: setup demo test lint benchmark families plans
 
 setup: .venv/ready
 
@@ -22,3 +22,9 @@ test: lint
 
 benchmark: setup
 	$(BIN)/python benchmarks/dpo.py $(DATA)
+
+families: setup
+	$(BIN)/python -m benchmarks.families
+
+plans: setup
+	$(BIN)/python -m benchmarks.plans

@@ -40,6 +40,7 @@ def compare(args: argparse.Namespace, peer: str) -> list[Result]:
             "data.train": rows,
             "data.shuffle": "false",
             "train.steps": args.steps,
+            "checkpoint.keep": 0,
             "train.batch_size": args.batch_size,
             "train.microbatch_tokens": args.microbatch_tokens,
             "optim.lr": LR,

@@ -4,19 +4,34 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from megalign.bridge.settings import Kernels, Lora, Parallel
     from megalign.data.sample import Group, Sample
     from megalign.engine.batch import Batch
     from megalign.engine.engine import Engine
     from megalign.engine.loss import Loss, Outputs
-    from megalign.engine.settings import Optim, Parallel
+    from megalign.engine.settings import Moe, Optim
     from megalign.errors import NonFiniteError, UserError
 
 __version__ = "0.1.0"
 
-__all__ = ["Batch", "Engine", "Group", "Loss", "NonFiniteError", "Optim", "Outputs", "Parallel", "Sample", "UserError"]
+__all__ = [
+    "Batch",
+    "Engine",
+    "Group",
+    "Kernels",
+    "Lora",
+    "Loss",
+    "Moe",
+    "NonFiniteError",
+    "Optim",
+    "Outputs",
+    "Parallel",
+    "Sample",
+    "UserError",
+]
 
 # Cheapest first, and imported on demand: the command line must not wait for Megatron to print its help.
-_HOMES = ["errors", "engine.settings", "data.sample", "engine.loss", "engine.batch", "engine.engine"]
+_HOMES = ["errors", "bridge.settings", "engine.settings", "data.sample", "engine.loss", "engine.batch", "engine.engine"]
 
 
 def __getattr__(name: str) -> Any:

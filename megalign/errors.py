@@ -20,6 +20,10 @@ class NonFiniteError(MegalignError):
     """A loss or gradient is NaN or infinite. The weights have not been touched."""
 
 
+class OutOfMemoryError(MegalignError):
+    """A rank ran out of memory, or was killed as the system kills one that does."""
+
+
 def nearest(word: str, known: Iterable[str]) -> str:
     return get_close_matches(word, list(known), n=1, cutoff=0)[0]
 

@@ -5,7 +5,8 @@ import pytest
 from hypothesis import settings
 from transformers.utils import logging
 
-from tests.models import save_tiny
+from megalign.training.config import load_run
+from tests.models import save_tiny, sums, write_rows
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
@@ -24,3 +25,18 @@ def shared_data():
     if not folder.is_dir():
         pytest.skip("the public data is not beside the repository")
     return folder
+
+
+@pytest.fixture
+def run_in(tiny, tmp_path):
+    """The settings of a small run of 7 rows in batches of 3, given the name of its folder."""
+
+    def settings(name, *arguments, method="dpo", **layout):
+        rows = tmp_path / f"{method}.jsonl"
+        if not rows.exists():
+            write_rows(rows, sums(7, pairs=method == "dpo"))
+        common = [f"model={tiny()}", f"data.train={rows}", f"output={tmp_path / name}", "precision=fp32"]
+        common += ["train.batch_size=3", "train.steps=4", "optim.lr=1e-3", "optim.weight_decay=0.1", "optim.clip=0.5"]
+        return load_run(method, [*common, *(f"parallel.{key}={size}" for key, size in layout.items()), *arguments])
+
+    return settings

@@ -34,6 +34,44 @@ FAMILIES = {
     "qwen3": {"model_type": "qwen3", "head_dim": 16, "rope_parameters": YARN, "tie_word_embeddings": True},
 }
 
+WINDOWS = {"sliding_window": 9, "layer_types": ["sliding_attention", "full_attention"] * 2}
+EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 16}
+GEMMA = {"head_dim": 16, "tie_word_embeddings": True}
+GROUPED = EXPERTS | {"num_experts_per_tok": 3, "n_group": 4, "topk_group": 2, "routed_scaling_factor": 2.5}
+LATENT = {"num_key_value_heads": 4, "kv_lora_rank": 12, "qk_rope_head_dim": 4, "qk_nope_head_dim": 8, "v_head_dim": 6}
+FIRST_DENSE = {"mlp_layer_types": ["dense"] + ["sparse"] * 3}
+ROPE_BY_LAYER = {"sliding_attention": {"rope_type": "default", "rope_theta": 50.0}, "full_attention": YARN}
+
+# Each turns on what sets its family apart, at values that change the result.
+MORE_FAMILIES = {
+    "deepseek_v3": GROUPED
+    | LATENT
+    | {"n_routed_experts": 12, "first_k_dense_replace": 1, "q_lora_rank": 10}
+    | {"rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}},
+    "ernie4_5_moe": {"moe_num_experts": 4, "moe_k": 2, "moe_intermediate_size": 16, "tie_word_embeddings": True},
+    "exaone4": WINDOWS,
+    "exaone_moe": WINDOWS | GROUPED | FIRST_DENSE | {"num_experts": 12},
+    "gemma": GEMMA,
+    "gemma2": GEMMA
+    | WINDOWS
+    | {"attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0, "query_pre_attn_scalar": 4},
+    "gemma3_text": GEMMA | WINDOWS | {"rope_parameters": ROPE_BY_LAYER, "query_pre_attn_scalar": 24},
+    "glm4_moe": GROUPED | {"n_routed_experts": 12, "head_dim": 16, "attention_bias": True, "use_qk_norm": True},
+    "glm4_moe_lite": EXPERTS | LATENT | FIRST_DENSE | {"n_routed_experts": 4, "q_lora_rank": None},
+    "gpt_oss": WINDOWS
+    | {"num_local_experts": 4, "num_experts_per_tok": 2, "head_dim": 16, "intermediate_size": 32}
+    | {"swiglu_limit": 0.7, "rope_parameters": YARN},
+    "hy_v3": EXPERTS | FIRST_DENSE | {"num_experts": 4, "head_dim": 16},
+    "minimax_m2": {"num_local_experts": 4, "num_experts_per_tok": 2, "head_dim": 16},
+    "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2, "tie_word_embeddings": True},
+    "olmo2": {},
+    "olmo3": WINDOWS | {"rope_parameters": ROPE_BY_LAYER},
+    "olmoe": {"num_experts": 4, "num_experts_per_tok": 2},
+    "qwen2_moe": EXPERTS | {"num_experts": 4, "shared_expert_intermediate_size": 24},
+    "qwen3_moe": EXPERTS | {"num_experts": 8, "norm_topk_prob": True, "mlp_only_layers": [1], "head_dim": 16},
+    "smollm3": {"no_rope_layers": [1, 0, 1, 1], "tie_word_embeddings": True},
+}
+
 
 def tiny_config(family, **changes):
     sizes = {
@@ -49,7 +87,8 @@ def tiny_config(family, **changes):
         "eos_token_id": EOS,
         "pad_token_id": EOS,
     }
-    return AutoConfig.for_model(**json.loads(json.dumps(sizes | FAMILIES[family] | changes)))
+    own = FAMILIES.get(family) or {"model_type": family} | MORE_FAMILIES.get(family, {})
+    return AutoConfig.for_model(**json.loads(json.dumps(sizes | own | changes)))
 
 
 def tiny_tokenizer(template=TEMPLATE, adds_bos=True, merges=()):
@@ -70,7 +109,7 @@ def save_tiny(folder, family, seed=0, dtype=torch.float32, shard="1GB", **change
     torch.manual_seed(seed)
     model = AutoModelForCausalLM.from_config(tiny_config(family, **changes))
     with torch.no_grad():
-        for name, parameter in model.named_parameters():
+        for name, parameter in model.state_dict().items():
             parameter.normal_(1.0 if "norm" in name else 0.0, 0.1)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard)
     tiny_tokenizer().save_pretrained(folder)

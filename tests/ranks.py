@@ -1,17 +1,27 @@
 """Run test code on ranks. They fork from one process that has imported Megatron, so a launch is cheap."""
 
+import faulthandler
+import math
+
 import pytest
 
 from megalign.platform.device import gpu_count
 from megalign.platform.launch import start_ranks
 
+HANG_SECONDS = 600
+
 
 def on_ranks(layout, work, *args):
-    """Each rank's result of `work(*args)`. `layout` holds `tp`, `pp` and `dp`."""
-    count = layout.get("tp", 1) * layout.get("pp", 1) * layout.get("dp", 1)
+    """Each rank's result of `work(*args)`. `layout` holds the arguments of `Parallel`."""
+    count = math.prod(layout.get(key, 1) for key in ("tp", "pp", "cp", "dp"))
     if 0 < gpu_count() < count:
         pytest.skip(f"needs {count} GPUs; with CUDA_VISIBLE_DEVICES empty it runs on CPU")
-    return start_ranks(count, work, *args)
+    return start_ranks(count, unless_it_hangs, work, *args)
+
+
+def unless_it_hangs(work, *args):
+    faulthandler.dump_traceback_later(HANG_SECONDS, exit=True)
+    return work(*args)
 
 
 def layout_name(layout):

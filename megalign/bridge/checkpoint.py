@@ -1,11 +1,13 @@
 """A Hugging Face checkpoint, in a folder or on the hub. Everything here works without Megatron."""
 
 import copy
+import hashlib
 import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
@@ -14,16 +16,18 @@ from huggingface_hub import hf_hub_download, snapshot_download
 from huggingface_hub.errors import EntryNotFoundError
 from huggingface_hub.utils.tqdm import disable_progress_bars
 from safetensors import safe_open
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
+from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from megalign.bridge.families import ARCHITECTURES, architecture_difference, unsupported_feature
+from megalign.bridge.architecture import EMBEDDING, HEAD, Architecture, UnsupportedError, read_architecture
+from megalign.bridge.families import refusal
 from megalign.errors import UserError, first_line
 
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken"]
 TOKENIZER_FILES = ["tokenizer.json", "tokenizer.model", "tokenizer_config.json"]
-EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+FINGERPRINT_TENSORS = 64
 
 
 @contextmanager
@@ -56,22 +60,30 @@ class Checkpoint:
             raise UserError(f"model {name} has no config.json")
         with _reading(path):
             family = json.loads(path.read_text(encoding="utf-8")).get("model_type")
-            if family in ARCHITECTURES:
+            if not refusal(family):
                 config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
                 family = config.model_type
-        if family not in ARCHITECTURES:
-            raise UserError(f"model {name} is not supported: its type is {family}, not {', '.join(ARCHITECTURES)}")
-        config.architectures = config.architectures or [ARCHITECTURES[family]]
-        if feature := unsupported_feature(config):
-            raise UserError(f"model {name} is not supported: {feature}")
-        return cls(name, folder, config, trust_remote_code)
+        if reason := refusal(family):
+            raise UserError(f"model {name} is not supported: its type is {family}, and {reason}")
+        checkpoint = cls(name, folder, config, trust_remote_code)
+        config.architectures = [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[checkpoint.architecture.model_type]]
+        return checkpoint
+
+    @cached_property
+    def architecture(self) -> Architecture:
+        with _reading(self.folder / "config.json"):
+            try:
+                return read_architecture(self.config)
+            except UnsupportedError as error:
+                raise UserError(f"model {self.name} is not supported: {error}") from None
 
     def cut(self, layers: int) -> Self:
         """The same model with only its first layers."""
         config = copy.deepcopy(self.config)
         config.num_hidden_layers = min(layers, config.num_hidden_layers)
-        if getattr(config, "layer_types", None):
-            config.layer_types = config.layer_types[:layers]
+        for key in ("layer_types", "mlp_layer_types"):
+            if getattr(config, key, None):
+                setattr(config, key, getattr(config, key)[:layers])
         return replace(self, config=config, files={})
 
     def has_tokenizer(self) -> bool:
@@ -86,34 +98,41 @@ class Checkpoint:
     def with_weights(self) -> Self:
         """Fetch the weight files that the config needs, and check every tensor's name and shape against it."""
         stored = self._stored_tensors()
-        config = copy.deepcopy(self.config)
-        if config.tie_word_embeddings and {EMBEDDING, HEAD} <= stored.keys():
+        model = self
+        if self.config.tie_word_embeddings and {EMBEDDING, HEAD} <= stored.keys():
             # As in `transformers`, two stored matrices that differ outrank the config.
             embedding, head = (_read(self._fetch(stored[name]), name) for name in (EMBEDDING, HEAD))
-            config.tie_word_embeddings = torch.equal(embedding, head)
-        with torch.device("meta"), _reading(self.folder / "config.json"):
-            model = AutoModelForCausalLM.from_config(copy.deepcopy(config), trust_remote_code=False)
-        shapes = {name: list(parameter.shape) for name, parameter in model.named_parameters()}
+            model = replace(self, config=copy.deepcopy(self.config))
+            model.config.tie_word_embeddings = torch.equal(embedding, head)
+        shapes = {name: list(shape) for name, shape in model.architecture.shapes.items()}
         if missing := [name for name in shapes if name not in stored]:
             raise UserError(f"model {self.name} lacks {len(missing)} of its tensors, such as {missing[0]}")
         paths = {file: self._fetch(file) for file in sorted({stored[name] for name in shapes})}
         files = {name: paths[stored[name]] for name in shapes}
-        for name, path in files.items():
+        for path in paths.values():
             with _reading(path), safe_open(path, "pt") as file:
-                found = file.get_slice(name).get_shape()
-            if found != shapes[name]:
-                raise UserError(f"{path}: {name} has shape {found}, but config.json makes it {shapes[name]}")
-        return replace(self, config=config, files=files)
+                for name in (name for name in shapes if files[name] is path):
+                    if (found := file.get_slice(name).get_shape()) != shapes[name]:
+                        raise UserError(f"{path}: {name} has shape {found}, but config.json makes it {shapes[name]}")
+        return replace(model, files=files)
 
     def as_reference_of(self, model: "Checkpoint") -> Self:
         """With its weights, once it is known that `model`'s layers can run them."""
         reference = self.with_weights()
-        if difference := architecture_difference(model.config, reference.config):
+        if difference := model.architecture.difference(reference.architecture):
             raise UserError(f"reference {self.name} must have the model's architecture, but its {difference}")
         return reference
 
     def tensor(self, name: str) -> torch.Tensor:
         return _read(self.files[name], name)
+
+    def fingerprint(self) -> str:
+        """Of a few rows from all through the weights: enough to tell a model from its retrained self, at any size."""
+        digest = hashlib.sha256()
+        for name in sorted(self.files, key=lambda name: hashlib.sha256(name.encode()).digest())[:FINGERPRINT_TENSORS]:
+            with _reading(self.files[name]), safe_open(self.files[name], "pt") as file:
+                digest.update(file.get_slice(name)[:8].float().numpy().tobytes())
+        return digest.hexdigest()
 
     def _stored_tensors(self) -> dict[str, str]:
         if (index := self.folder / INDEX).is_file() and not (self.folder / WEIGHTS).is_file():

@@ -1,41 +1,75 @@
-"""Write a stream of weights as a folder that `transformers` loads."""
+"""Write a stream of weights as a folder that `transformers` loads, or an adapter that `peft` does."""
 
 import copy
 import json
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from uuid import uuid4
 
 import torch
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from megalign.bridge.adapters import Adapters
 from megalign.bridge.checkpoint import INDEX, WEIGHTS, Checkpoint
+from megalign.platform.disk import publish
 
 SHARD_BYTES = 2 * 2**30
 
 
-def write_model(folder: Path, source: Checkpoint, weights: Iterable[tuple[str, Tensor]], dtype: torch.dtype) -> None:
-    """The folder appears complete or not at all, and one shard is in memory at a time."""
-    partial = folder.with_name(f".{folder.name}.{uuid4().hex[:8]}")
-    partial.mkdir(parents=True)
-    try:
+def write_model(
+    folder: Path,
+    weights: Iterable[tuple[str, Tensor]],
+    describe: Callable[[Path], object],
+    workplace: Path | None = None,
+) -> None:
+    """The folder appears complete or not at all, and one shard is in memory at a time. `describe` adds the other files.
+
+    A `workplace` outlives an interruption, and a second call with the same weights keeps the shards that are there.
+    """
+    with _appearing(folder, workplace) as partial:
         _write_weights(partial, weights)
-        config = copy.deepcopy(source.config)
-        config.dtype = dtype
-        config.save_pretrained(partial)
+        describe(partial)
+
+
+def write_adapter(folder: Path, base: str, adapters: Adapters, trained: Iterable[tuple[str, Tensor]]) -> None:
+    with _appearing(folder, None) as partial:
+        _save(adapters.peft_tensors(trained), partial / "adapter_model.safetensors")
+        (partial / "adapter_config.json").write_text(adapters.peft_config(base), encoding="utf-8")
+
+
+def write_description(folder: Path, source: Checkpoint, dtype: torch.dtype) -> None:
+    """All of a model but its weights."""
+    config = copy.deepcopy(source.config)
+    config.dtype = dtype
+    config.save_pretrained(folder)
+    if (generation := source.folder / "generation_config.json").is_file():
+        shutil.copyfile(generation, folder / generation.name)
+    if source.has_tokenizer():
+        tokenizer = source.tokenizer()
+        try:
+            tokenizer.save_pretrained(folder)
+        except Exception as error:
+            # `tokenizers` reports a full disk as a bare Exception.
+            raise OSError(str(error)) from error
+
+
+@contextmanager
+def _appearing(folder: Path, workplace: Path | None) -> Iterator[Path]:
+    partial = workplace or folder.with_name(f".{folder.name}.{uuid4().hex[:8]}")
+    partial.mkdir(parents=True, exist_ok=True)
+    try:
+        yield partial
         # safetensors makes files that only their owner can read, whatever the umask.
         for weights_file in partial.glob("*.safetensors"):
-            shutil.copymode(partial / "config.json", weights_file)
-        if (generation := source.folder / "generation_config.json").is_file():
-            shutil.copyfile(generation, partial / generation.name)
-        if source.has_tokenizer():
-            source.tokenizer().save_pretrained(partial)
-        partial.rename(folder)
+            shutil.copymode(next(partial.glob("*config.json")), weights_file)
+        publish(partial, folder)
     finally:
-        shutil.rmtree(partial, ignore_errors=True)
+        if not workplace:
+            shutil.rmtree(partial, ignore_errors=True)
 
 
 def _shards(weights: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
@@ -51,15 +85,29 @@ def _shards(weights: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]
     yield shard
 
 
+def _save(tensors: dict[str, Tensor], path: Path) -> None:
+    try:
+        save_file(tensors, path, metadata={"format": "pt"})
+    except SafetensorError as error:
+        raise OSError(str(error)) from error
+
+
+def _holds(path: Path, shard: dict[str, Tensor]) -> bool:
+    with suppress(OSError, SafetensorError), safe_open(path, "pt") as file:
+        return set(file.keys()) == shard.keys()
+    return False
+
+
 def _write_weights(folder: Path, weights: Iterable[tuple[str, Tensor]]) -> None:
     contents, size = [], 0
     for number, shard in enumerate(_shards(weights), 1):
-        try:
-            save_file(shard, folder / str(number), metadata={"format": "pt"})
-        except SafetensorError as error:
-            raise OSError(str(error)) from error
+        if not _holds(folder / str(number), shard):
+            _save(shard, folder / "next")
+            publish(folder / "next", folder / str(number))
         contents.append(list(shard))
         size += sum(tensor.nbytes for tensor in shard.values())
+    for leftover in set(folder.iterdir()) - {folder / str(number) for number in range(1, len(contents) + 1)}:
+        shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink()
     files: dict[str, str] = {}
     for number, names in enumerate(contents, 1):
         file = f"model-{number:05}-of-{len(contents):05}.safetensors" if len(contents) > 1 else WEIGHTS

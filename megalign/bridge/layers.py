@@ -1,98 +1,97 @@
-"""What we supply to a Megatron model: attention, positions, norms and the embedding's pad row."""
+"""The small modules that we supply to a Megatron layer: core attention, norms, and the embedding's last touches."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
-from torch import Tensor
-from transformers import PreTrainedConfig
-from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
+import torch.nn.functional as F
+from torch import Tensor, nn
 
 import megalign.platform.adapt  # noqa: F401
-from megalign.bridge.attention import Flash, Kernel, Piece, Tiled, TreeAttention
-from megalign.bridge.families import attention_windows, head_width
-from megalign.bridge.segments import Segment
-from megalign.platform.device import device, has_flash_attention
+from megalign.bridge.architecture import Architecture, Layer
+from megalign.bridge.attention import Scoring, TreeAttention
+from megalign.bridge.plan import Plan
+from megalign.platform.device import device
 
-from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
-from megatron.core.packed_seq_params import PackedSeqParams
-from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
+from megatron.core import parallel_state, tensor_parallel
 
 
-@dataclass(kw_only=True)
-class Plan(PackedSeqParams):
-    """A microbatch's tree, as attention reads it. Megatron hands it to every layer, when recomputing too."""
-
-    kernel: Kernel
-    pieces: list[Piece]
-    cos: Tensor = field(repr=False)
-    sin: Tensor = field(repr=False)
-
-    def rotate(self, heads: Tensor) -> Tensor:
-        """RoPE on [tokens, heads, width]."""
-        return torch.addcmul(heads * self.cos, heads.roll(heads.shape[-1] // 2, -1), self.sin)
+def own_part(whole: Tensor) -> Tensor:
+    """This tensor-parallel rank's part of a vector that all of them hold."""
+    group = parallel_state.get_tensor_model_parallel_group()
+    return whole.chunk(group.size())[group.rank()]
 
 
-class Planner:
-    """Makes the plans of one model."""
-
-    def __init__(self, config: PreTrainedConfig, dtype: torch.dtype) -> None:
-        self.kernel: Kernel = Flash() if has_flash_attention(dtype, head_width(config)) else Tiled()
-        # Megatron's RoPE ignores position ids, and knows fewer scalings. The four families share Llama's.
-        self.rotary = LlamaRotaryEmbedding(config).to(device())
-        self.like = torch.empty(0, dtype=dtype, device=device())
-
-    def __call__(self, segments: Sequence[Segment]) -> Plan:
-        positions = np.concatenate([np.arange(segment.shared, len(segment.path)) for segment in segments])
-        cos, sin = self.rotary(self.like, torch.from_numpy(positions).to(device())[None])
-        sin[..., : sin.shape[-1] // 2].neg_()
-        pieces = [Piece.of(part, device()) for part in self.kernel.split(segments)]
-        return Plan(kernel=self.kernel, pieces=pieces, cos=cos[0, :, None], sin=sin[0, :, None])
-
-
-class CoreAttention(torch.nn.Module):
-    def __init__(self, window: int | None) -> None:
+class CoreAttention(nn.Module):
+    def __init__(self, model: Architecture, layer: Layer, config: Any, **_: Any) -> None:
         super().__init__()
-        self.window = window
+        self.rope = layer.rope
+        self.scoring = Scoring(model.attention_scale, layer.window, model.attention_cap)
+        self.sinks = None
+        if model.sinks:
+            self.sinks = nn.Parameter(torch.empty(model.heads, device=device(), dtype=config.params_dtype))
+            vars(self.sinks)["sum_gradients_across_tp_domain"] = True
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, mask: None, *, packed_seq_params: Plan, **_: Any) -> Tensor:
         """Takes [tokens, 1, heads, width] and gives [tokens, 1, heads x width]."""
-        plan = packed_seq_params
-        q, k = plan.rotate(q.squeeze(1)), plan.rotate(k.squeeze(1))
+        plan, group = packed_seq_params, parallel_state.get_context_parallel_group()
+        q, k = plan.rotate(q.squeeze(1), self.rope), plan.rotate(k.squeeze(1), self.rope)
         # A view of the values would keep the whole fused projection alive until the backward pass.
         v = v.squeeze(1).contiguous()
-        return TreeAttention.apply(q, k, v, plan.kernel, plan.pieces, self.window).flatten(1).unsqueeze(1)
+        sinks = None if self.sinks is None else own_part(self.sinks)
+        out = TreeAttention.apply(q, k, v, sinks, plan.kernel, plan.pieces, self.scoring, group)
+        return out.flatten(1).unsqueeze(1)
 
 
-def rms_norm(config: Any, hidden_size: int, eps: float) -> torch.nn.RMSNorm:
+class Norm(nn.RMSNorm):
     """Megatron's own wrapper of this class refuses sequence parallelism, which needs only a mark on the weight."""
-    norm = torch.nn.RMSNorm(hidden_size, eps, device=device(), dtype=config.params_dtype)
-    vars(norm.weight)["sequence_parallel"] = config.sequence_parallel
-    return norm
+
+    def __init__(self, config: Any, hidden_size: int, eps: float) -> None:
+        super().__init__(hidden_size, eps, device=device(), dtype=config.params_dtype)
+        vars(self.weight)["sequence_parallel"] = config.sequence_parallel
 
 
-def freeze_padding_row(embedding: torch.nn.Module, pad: int) -> None:
-    """`transformers` gives the pad token's input embedding no gradient, even where that token ends a turn."""
-
-    def detach_pads(module: Any, args: tuple[Tensor], output: Tensor) -> Tensor:
-        is_pad = args[0] == pad
-        if module.reduce_scatter_embeddings:
-            is_pad = is_pad.T.chunk(module.tp_group.size())[module.tp_group.rank()]
-        return torch.where(is_pad[..., None], output.detach(), output)
-
-    embedding.register_forward_hook(detach_pads)
+class OffsetNorm(Norm):
+    def forward(self, x: Tensor) -> Tensor:
+        """In fp32, as Gemma has it: in bf16, adding 1 would round most of a weight away."""
+        return F.rms_norm(x.float(), self.normalized_shape, 1 + self.weight.float(), self.eps).to(x.dtype)
 
 
-def block_spec(config: PreTrainedConfig, layers: int, qk_norm: bool) -> TransformerBlockSubmodules:
-    """Megatron's local layer spec, for the `layers` layers of this pipeline stage."""
-    windows = attention_windows(config)
-    spec = get_gpt_layer_local_spec(qk_layernorm=qk_norm, normalization="RMSNorm")
-    layer = spec.submodules
-    layer.input_layernorm = layer.pre_mlp_layernorm = rms_norm
-    attention = layer.self_attention.submodules
-    attention.core_attention = lambda layer_number, **_: CoreAttention(windows[layer_number - 1])
-    if qk_norm:
-        attention.q_layernorm = attention.k_layernorm = rms_norm
-    return TransformerBlockSubmodules(layer_specs=[spec] * layers, layer_norm=rms_norm)
+class AllHeadsNorm(Norm):
+    """One norm over all the heads of a token, though tensor-parallel ranks share them out."""
+
+    def __init__(self, heads: int, config: Any, hidden_size: int, eps: float) -> None:
+        super().__init__(config, heads * hidden_size, eps)
+
+    def forward(self, x: Tensor) -> Tensor:
+        squares = x.float().square().sum((-2, -1), keepdim=True)
+        # The first sums over the ranks going forward, and the second going back.
+        squares = tensor_parallel.reduce_from_tensor_model_parallel_region(squares)
+        squares = tensor_parallel.copy_to_tensor_model_parallel_region(squares)
+        scale = (squares / len(self.weight) + self.eps).rsqrt()
+        return (x * scale * own_part(self.weight).view(x.shape[-2:])).to(x.dtype)
+
+
+class NormThenAdd(nn.Module):
+    """Takes the place of Megatron's bias-dropout-add, in families that norm a block's output."""
+
+    def __init__(self, norm: type[Norm], config: Any) -> None:
+        super().__init__()
+        self.norm = norm(config, config.hidden_size, config.layernorm_epsilon)
+
+    def forward(self, training: bool, fused: bool) -> Callable[[tuple[Tensor, None], Tensor, float], Tensor]:
+        return lambda output_and_bias, residual, dropout: residual + self.norm(output_and_bias[0])
+
+
+def finish_embedding(embedding: nn.Module, model: Architecture, recompute: bool) -> None:
+    def finish(module: Any, args: tuple[Tensor], output: Tensor) -> Tensor:
+        # `transformers` gives the pad token's input embedding no gradient, even where that token ends a turn.
+        if model.pad_token is not None:
+            is_pad = (own_part(args[0].T) if module.reduce_scatter_embeddings else args[0]) == model.pad_token
+            output = torch.where(is_pad[..., None], output.detach(), output)
+        if model.embedding_scale != 1:
+            output = output * torch.tensor(model.embedding_scale, dtype=output.dtype)
+        # A recomputed layer is skipped in the backward pass unless its input needs a gradient.
+        return output.requires_grad_() if recompute and torch.is_grad_enabled() else output
+
+    embedding.register_forward_hook(finish)

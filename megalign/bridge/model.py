@@ -1,130 +1,158 @@
-"""This rank's share of a checkpoint as a Megatron model, built, filled and read back by Megatron-Bridge."""
+"""This rank's share of a checkpoint, as Megatron modules."""
 
-import copy
-import io
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, redirect_stdout
-from dataclasses import replace
-from functools import cached_property
+from collections.abc import Iterator
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.utils import logging
 
 import megalign.platform.adapt  # noqa: F401
-from megalign.bridge.checkpoint import Checkpoint
-from megalign.bridge.families import stage_layers
-from megalign.bridge.layers import block_spec, freeze_padding_row
+from megalign.bridge.architecture import is_expert
+from megalign.bridge.blueprint import Blueprint
+from megalign.bridge.layers import finish_embedding
+from megalign.bridge.layout import padded_vocabulary, stage_layers
+from megalign.bridge.lora import add_adapters
+from megalign.bridge.settings import Parallel
+from megalign.bridge.spec import block_spec, config_fields
+from megalign.bridge.weights import Weights
+from megalign.errors import UserError
+from megalign.platform import ranks
+from megalign.platform.device import dtype_of
 
-from megatron.bridge import AutoBridge
-from megatron.bridge.models.hf_pretrained.causal_lm import PreTrainedCausalLM
-from megatron.bridge.models.hf_pretrained.state import StateDict, StateSource
+from megatron.bridge.models.gpt_provider import GPTModelProvider
+from megatron.core import parallel_state, tensor_parallel
 from megatron.core.process_groups_config import ProcessGroupCollection
 
 
-class _Tensors(StateSource):
-    """Reads one tensor at a time and keeps none; Bridge's own source keeps every file mapped."""
+class Model:
+    """A Megatron `GPTModel` for each of this rank's virtual stages, with no weights in them yet."""
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        self.checkpoint = checkpoint
+    def __init__(self, blueprint: Blueprint, hollow: bool = False) -> None:
+        """A `hollow` model's parameters have shapes, but no memory."""
+        self.checkpoint, self.adapters = blueprint.checkpoint, blueprint.adapters
+        _join(blueprint.parallel)
+        self.config = _provider(blueprint, hollow)
+        stages = range(blueprint.parallel.vpp) if blueprint.parallel.vpp > 1 else [None]
+        with warnings.catch_warnings(action="ignore"), torch.device("meta") if hollow else nullcontext():
+            self.chunks = [self.config.provide(vp_stage=stage) for stage in stages]
+            for chunk in self.chunks:
+                self._finish(chunk, blueprint.recompute)
+        self.weights = Weights(self.checkpoint, self.chunks)
+        slots = self.weights.slots
+        self.added = [slot for slot in slots if ".adapter." in slot.name]
+        self.base = [slot for slot in slots if ".adapter." not in slot.name]
+        for slot in slots:
+            if self.adapters:
+                slot.parameter.requires_grad_(slot.hf_names[0] in self.adapters.trained)
+            # Megatron would sum an expert's bias over tensor-parallel ranks, once more than its own group does.
+            if is_expert(slot.name):
+                slot.parameter.sequence_parallel = False
+        self.trained = [slot for slot in slots if slot.parameter.requires_grad]
 
-    def get_all_keys(self) -> list[str]:
-        return sorted(self.checkpoint.files)
+    def load(self) -> None:
+        self.weights.load(self.checkpoint.tensor, self.base)
+        if self.adapters:
+            self.weights.load(self.adapters.start, self.added)
 
-    def load_tensors(self, keys: list[str]) -> dict[str, Tensor]:
-        return {key: self.checkpoint.tensor(key) for key in keys}
+    def hf_weights(self) -> Iterator[tuple[str, Tensor]]:
+        """With any adapters merged."""
+        base = self.weights.stream(lambda slot: slot.parameter, self.base)
+        if not self.adapters:
+            return base
+        return self.adapters.merge(base, dict(self.weights.stream(lambda slot: slot.parameter, self.added)))
 
-
-class _Pretrained(PreTrainedCausalLM):
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        super().__init__(checkpoint.folder)
-        self.checkpoint = checkpoint
-        # RoPE is applied in our attention, so Bridge need not know of a scaling, some of which it refuses.
-        config = copy.deepcopy(checkpoint.config)
-        config.rope_parameters = {"rope_type": "default", "rope_theta": config.rope_parameters["rope_theta"]}
-        self.config = config
-
-    @cached_property
-    def state(self) -> StateDict:
-        return StateDict(_Tensors(self.checkpoint))
-
-
-@contextmanager
-def _quietly() -> Iterator[None]:
-    """Bridge prints with no switch, and sets off deprecation notices that a user can do nothing about."""
-    verbosity = logging.get_verbosity()
-    logging.set_verbosity_error()
-    try:
-        with redirect_stdout(io.StringIO()), warnings.catch_warnings(action="ignore", category=FutureWarning):
-            yield
-    finally:
-        logging.set_verbosity(verbosity)
+    def _finish(self, chunk: Any, recompute: bool) -> None:
+        if chunk.pre_process:
+            finish_embedding(chunk.embedding.word_embeddings, self.checkpoint.architecture, recompute)
+        if self.adapters:
+            add_adapters(chunk, self.adapters)
+        for module in chunk.modules():
+            # Latent attention has some, and so do their adapters. Every tensor-parallel rank holds the whole of one.
+            if type(module) is torch.nn.Linear:
+                vars(module)["tensor_model_parallel"] = False
+                vars(module.weight)["sequence_parallel"] = self.config.sequence_parallel
+            # No expert is split. Without this, its output is a view, to which Megatron fails to add a bias in place.
+            if isinstance(module, tensor_parallel.RowParallelLinear) and module.is_expert:
+                module.explicit_expert_comm = True
 
 
-def build_model(checkpoint: Checkpoint, dtype: torch.dtype, sequence_parallel: bool, recompute: bool) -> Any:
-    """A Megatron `GPTModel` for the current process groups, holding the checkpoint's weights."""
+def _provider(blueprint: Blueprint, hollow: bool) -> Any:
+    model, parallel, dtype = blueprint.checkpoint.architecture, blueprint.parallel, dtype_of(blueprint.precision)
     groups = ProcessGroupCollection.use_mpu_process_groups()
-    tp, pp = groups.tp.size(), groups.pp.size()
-    with _quietly():
-        provider = AutoBridge(_Pretrained(checkpoint)).to_megatron_provider(load_weights=False)
-    layers = stage_layers(provider.num_layers, pp)
-    stages = [["decoder"] * count for count in layers]
+    layers = stage_layers(len(model.layers), parallel.pp * parallel.vpp)
+    stages = [["decoder"] * len(stage) for stage in layers]
     stages[0].insert(0, "embedding")
     stages[-1].append("loss")
-    spec = block_spec(checkpoint.config, layers[groups.pp.rank()], provider.qk_layernorm)
-    settings = {name: False for name in vars(provider) if name.endswith("_fusion")} | {
-        "_pg_collection": groups,
-        "tensor_model_parallel_size": tp,
-        "pipeline_model_parallel_size": pp,
-        "pipeline_model_parallel_layout": stages if pp > 1 else None,
-        "sequence_parallel": sequence_parallel,
+
+    def spec(provider: Any, vp_stage: int | None = None) -> Any:
+        return block_spec(model, layers[(vp_stage or 0) * parallel.pp + groups.pp.rank()], provider)
+
+    fusions = [name for name in GPTModelProvider.__dataclass_fields__ if name.endswith("_fusion")]
+    settings: dict[str, Any] = dict.fromkeys(fusions, False)
+    settings |= config_fields(model) | {
+        "tensor_model_parallel_size": parallel.tp,
+        "pipeline_model_parallel_size": parallel.pp,
+        "virtual_pipeline_model_parallel_size": parallel.vpp if parallel.vpp > 1 else None,
+        "pipeline_model_parallel_layout": stages if parallel.pp > 1 else None,
+        "context_parallel_size": parallel.cp,
+        "expert_model_parallel_size": parallel.ep,
+        "expert_tensor_parallel_size": 1,
+        "sequence_parallel": parallel.splits_sequence,
         "variable_seq_lengths": True,
         "batch_p2p_sync": False,
-        "should_pad_vocab": tp > 1,
+        "vocab_size": padded_vocabulary(model, parallel.tp),
         "params_dtype": dtype,
         "pipeline_dtype": dtype,
         "bf16": dtype == torch.bfloat16,
         "fp16": False,
         "perform_initialization": False,
-        "transformer_impl": "local",
-        "transformer_layer_spec": lambda provider: spec,
-        "position_embedding_type": "none",
-        "window_size": None,
+        "use_cpu_initialization": hollow,
+        "transformer_impl": "transformer_engine" if blueprint.kernel_choice.transformer_engine else "local",
+        "transformer_layer_spec": spec,
+        "gradient_accumulation_fusion": blueprint.kernel_choice.apex,
+        "moe_grouped_gemm": blueprint.kernel_choice.transformer_engine,
         "persist_layer_norm": False,
-        "bias_activation_fusion": True,
-        "attention_dropout": 0.0,
-        "hidden_dropout": 0.0,
         "moe_token_dispatcher_type": "alltoall",
         # With this, and a token count of 0 from each microbatch, Megatron sums gradients and scales nothing.
         "calculate_per_token_loss": True,
     }
-    if recompute:
+    if blueprint.precision == "fp8":
+        # Scales come from each tensor as it is, so there is no history of them to keep in a checkpoint.
+        settings |= {"fp8": "hybrid", "fp8_recipe": "tensorwise"}
+    if blueprint.recompute:
         settings |= {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
-    for name, value in settings.items():
-        setattr(provider, name, value)
+    provider = GPTModelProvider(**settings)
+    provider._pg_collection = groups
     provider.finalize()
-    with _quietly():
-        model = provider.provide()
-    if model.pre_process and (pad := checkpoint.config.pad_token_id) is not None:
-        freeze_padding_row(model.embedding.word_embeddings, pad % checkpoint.config.vocab_size)
-    load_weights(checkpoint, model)
-    return model
+    return provider
 
 
-def load_weights(checkpoint: Checkpoint, model: Any) -> None:
-    with _quietly():
-        AutoBridge(_Pretrained(checkpoint)).load_hf_weights([model])
-
-
-def stream_hf(checkpoint: Checkpoint, model: Any, pick: Callable[[Any], Tensor]) -> Iterator[tuple[str, Tensor]]:
-    """`pick(parameter)` of every parameter, whole, under its Hugging Face name and without vocabulary padding."""
-    bridge = AutoBridge(_Pretrained(checkpoint))
-    tasks = [
-        task if task.param_weight is None else replace(task, param_weight=pick(task.param_weight))
-        for task in bridge.get_conversion_tasks([model])
-    ]
-    for name, tensor in bridge.export_hf_weights([model], show_progress=False, conversion_tasks=tasks):
-        # A copy: what Bridge yields may be a view of the live parameter.
-        yield name, tensor.detach().clone(memory_format=torch.contiguous_format)
+def _join(parallel: Parallel) -> None:
+    """Make the process groups of a layout, unless this process has them."""
+    ranks.connect()
+    if not parallel_state.model_parallel_is_initialized():
+        parallel_state.initialize_model_parallel(
+            parallel.tp,
+            parallel.pp,
+            parallel.vpp if parallel.vpp > 1 else None,
+            context_parallel_size=parallel.cp,
+            expert_model_parallel_size=parallel.ep,
+            expert_tensor_parallel_size=1,
+            distributed_timeout_minutes=int(ranks.TIMEOUT.total_seconds() // 60),
+        )
+        # Layers enter these generators for their dropout and their first weights, though we use neither.
+        for name in ("model-parallel-rng", "expert-parallel-rng"):
+            tracker = tensor_parallel.get_cuda_rng_tracker()
+            tracker.add(name, len(tracker.get_states()))
+    found = {
+        "tp": parallel_state.get_tensor_model_parallel_world_size(),
+        "pp": parallel_state.get_pipeline_model_parallel_world_size(),
+        "vpp": parallel_state.get_virtual_pipeline_model_parallel_world_size() or 1,
+        "cp": parallel_state.get_context_parallel_world_size(),
+        "ep": parallel_state.get_expert_model_parallel_world_size(),
+    }
+    if found != parallel.model_dump(include=set(found)):
+        shown = ", ".join(f"{key}={size}" for key, size in found.items())
+        raise UserError(f"engines in one process share one layout, and this process has {shown}")

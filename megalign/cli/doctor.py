@@ -22,7 +22,7 @@ def doctor() -> None:
 
 
 def _show_platform() -> None:
-    from megalign.platform import device
+    from megalign.platform import device, kernels
 
     for description in device.gpu_descriptions() or [f"CPU, {os.cpu_count()} cores (no GPU found)"]:
         _show("device", description)
@@ -30,7 +30,9 @@ def _show_platform() -> None:
     _show("precision=auto", device.resolve_precision("auto"))
     flash = device.has_flash_attention(device.dtype_of("auto"), head_width=128)
     _show("attention", "PyTorch's variable-length flash attention" if flash else "tiled matrix products")
-    _show("layers", "Megatron-Core's own (Transformer Engine's are not used)")
+    _show("layers", kernels.choose_kernels("auto").describe())
+    for package in kernels.MODULES:
+        _show(f"kernels.{package}", kernels.absence(package) or "available")
 
     from megalign.engine.optimizer import adam_kernel
 
@@ -38,4 +40,4 @@ def _show_platform() -> None:
 
 
 def _show(name: str, value: str) -> None:
-    print(f"{name:20}{value}", flush=True)
+    print(f"{name:28}{value}", flush=True)

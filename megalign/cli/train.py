@@ -1,12 +1,25 @@
+import os
+import signal
+import time
+
 from megalign.cli.arguments import Overrides, Source
+from megalign.platform import signals
 
 
 def train(source: Source, overrides: Overrides = None) -> None:
-    """Train a model, and export it to OUTPUT/model."""
+    """Train a model, and export it to OUTPUT/model. The same command again resumes."""
+    started = time.time()
+
     from megalign.training.config import load_run
 
     run = load_run(source, overrides or [])
+    # One of a launcher's ranks cannot leave alone: it has to go on until it can tell the others.
+    with signals.listening() if "RANK" in os.environ else signals.listening(_leave):
+        from megalign.training import start
 
-    from megalign.training import loop
+        start.train(run, started)
 
-    loop.train(run)
+
+def _leave(number: signal.Signals) -> None:
+    print(f"stopped by {number.name} before any training", flush=True)
+    os._exit(0)

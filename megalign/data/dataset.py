@@ -2,12 +2,13 @@
 
 from collections import Counter
 from dataclasses import dataclass, replace
+from hashlib import sha256
 
 import numpy as np
 
 from megalign.data.chat import ChatEncoder
 from megalign.data.records import Record, read_records
-from megalign.data.sample import Group, Sample
+from megalign.data.sample import Group, Sample, samples_of
 from megalign.data.settings import Data
 from megalign.errors import UserError
 
@@ -24,6 +25,10 @@ class Dataset:
 
     def take(self, indices: list[int]) -> "Dataset":
         return replace(self, rows=[self.rows[i] for i in indices], groups=[self.groups[i] for i in indices])
+
+    def fingerprint(self) -> str:
+        """Of the tokens, so a file that was only saved again keeps it, and another chat template changes it."""
+        return sha256(b"".join(sample.digest() for sample in samples_of(self.groups))).hexdigest()
 
     def summary(self) -> str:
         kept = f"{len(self.groups):,} rows of {self.path} ({', '.join(self.formats)})"

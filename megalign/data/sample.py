@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from hashlib import blake2b
 from typing import Any
 
 import numpy as np
@@ -34,6 +35,10 @@ class Sample:
             if array.shape not in ((), (scored,)):
                 raise UserError(f"{name} has shape {array.shape}: give one number, or {scored} (one a scored token)")
         vars(self).update(tokens=tokens, mask=mask, values=arrays, scored=scored)
+
+    def digest(self) -> bytes:
+        """16 bytes that stand for its tokens and its mask."""
+        return blake2b(self.tokens.tobytes() + self.mask.tobytes(), digest_size=16).digest()
 
     def with_values(self, **values: Any) -> "Sample":
         return Sample(self.tokens, self.mask, {**self.values, **values})

@@ -3,7 +3,7 @@
 import math
 import os
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from functools import cached_property
 from pathlib import Path
@@ -12,25 +12,25 @@ from typing import Literal, Self
 import torch
 from torch import Tensor
 
-import megalign.platform.adapt  # noqa: F401
+from megalign.bridge.blueprint import Blueprint
 from megalign.bridge.checkpoint import Checkpoint
-from megalign.bridge.export import write_model
-from megalign.bridge.families import attention_cost, check_layout
-from megalign.bridge.layers import Planner
-from megalign.bridge.model import build_model, stream_hf
+from megalign.bridge.export import write_adapter, write_description, write_model
+from megalign.bridge.model import Model
+from megalign.bridge.plan import Balance, Planner
+from megalign.bridge.settings import Kernels, Lora, Parallel
 from megalign.data.sample import Group, samples_of
+from megalign.engine import state
 from megalign.engine.batch import Batch, Totals
 from megalign.engine.loss import LossFunction, Outputs
 from megalign.engine.optimizer import Optimizer
 from megalign.engine.packing import Packer
 from megalign.engine.reference import ReferenceWeights
 from megalign.engine.schedule import Schedule
-from megalign.engine.settings import MICROBATCH_TOKENS, Optim, Parallel, Precision
+from megalign.engine.settings import MICROBATCH_TOKENS, Moe, Optim, Precision
+from megalign.engine.storage import Snapshot
 from megalign.errors import NonFiniteError, UserError
 from megalign.platform import ranks
-from megalign.platform.device import device, dtype_of
-
-from megatron.core import parallel_state, tensor_parallel
+from megalign.platform.device import device, seeded
 
 
 class Engine:
@@ -38,25 +38,24 @@ class Engine:
 
     def __init__(
         self,
-        checkpoint: Checkpoint,
+        blueprint: Blueprint,
         reference: Checkpoint,
         *,
-        parallel: Parallel,
         optim: Optim,
-        precision: Precision,
+        moe: Moe,
         microbatch_tokens: int,
         share_prefixes: bool,
-        recompute: bool,
     ) -> None:
-        config = checkpoint.config
-        self._checkpoint = checkpoint
-        self._optim = optim
-        self._dtype = dtype_of(precision)
-        dp = _join(parallel)
-        self._model = build_model(checkpoint, self._dtype, parallel.sequence and parallel.tp > 1, recompute)
+        model, parallel = blueprint.checkpoint.architecture, blueprint.parallel
+        assert parallel.dp
+        self._blueprint, self._optim, self._moe = blueprint, optim, moe
+        self._model = Model(blueprint)
+        self._model.load()
         self._reference = ReferenceWeights(reference, self._model)
-        packer = Packer(microbatch_tokens, share_prefixes, attention_cost(config), dp, parallel.pp)
-        self._schedule = Schedule(packer, Planner(config, self._dtype), config.vocab_size)
+        packer = Packer(
+            microbatch_tokens, share_prefixes, model.attention_cost(), parallel.dp, parallel.pp, parallel.vpp > 1
+        )
+        self._schedule = Schedule(packer, Planner(model, self._model.config), model)
         self._has_gradients = False
 
     @classmethod
@@ -72,21 +71,25 @@ class Engine:
         share_prefixes: bool = True,
         recompute: bool = False,
         trust_remote_code: bool = False,
+        lora: Lora | None = None,
+        moe: Moe | None = None,
+        kernels: Kernels | None = None,
+        seed: int = 0,
     ) -> Self:
         """Load a hub name or a folder. `reference` is the frozen model, by default the starting weights."""
+        checkpoint, moe = Checkpoint.open(name, trust_remote_code), moe or Moe()
+        moe.check(checkpoint.architecture.experts is not None)
         parallel = (parallel or Parallel()).spread_over(ranks.world_size())
-        checkpoint = Checkpoint.open(name, trust_remote_code)
-        check_layout(checkpoint.config, parallel.tp, parallel.pp)
-        checkpoint = checkpoint.with_weights()
+        blueprint = Blueprint(checkpoint, parallel, precision, recompute, lora or Lora(), kernels or Kernels(), seed)
+        blueprint = blueprint.checked().with_weights()
+        checkpoint = blueprint.checkpoint
         return cls(
-            checkpoint,
+            blueprint,
             checkpoint if reference is None else Checkpoint.open(reference).as_reference_of(checkpoint),
-            parallel=parallel,
             optim=optim or Optim(),
-            precision=precision,
+            moe=moe,
             microbatch_tokens=microbatch_tokens,
             share_prefixes=share_prefixes,
-            recompute=recompute,
         )
 
     def forward(
@@ -100,8 +103,10 @@ class Engine:
         def finish(indices: list[int], out: Outputs) -> dict[str, Tensor]:
             return {"logprobs": out.logprobs}
 
+        # An overlapped gather that ended during the pass would land in the reference's weights.
+        self._settle()
         with self._reference.in_use() if weights == "reference" else nullcontext():
-            reports, _ = self._schedule.run(self._model, groups, finish, backward=False)
+            reports = self._schedule.run(self._model.chunks, groups, finish, backward=False).reports
         outputs: list[list[Outputs]] = [[] for _ in groups]
         for indices, results in reports:
             rows = iter(results["logprobs"])
@@ -112,7 +117,7 @@ class Engine:
     def evaluate(self, groups: Sequence[Group], loss: LossFunction) -> dict[str, float]:
         """The metrics that `forward_backward` would give, without gradients."""
         self._check(groups)
-        return self._measure(groups, loss, backward=False)
+        return self._measure(groups, loss, Totals.of(groups), backward=False)
 
     def forward_backward(self, groups: Sequence[Group], loss: LossFunction) -> dict[str, float]:
         """The gradients of one whole step. Returns `loss`, the loss's own metrics, `tokens` and `computed_tokens`."""
@@ -120,7 +125,11 @@ class Engine:
         if self._has_gradients:
             raise UserError("forward_backward takes all the groups of a step: call step() before calling it again")
         self._optimizer.zero_gradients()
-        metrics = self._measure(groups, loss, backward=True)
+        # Dropout is a function of the update. Ranks that hold the same activations must drop the same ones.
+        parallel = self._blueprint.parallel
+        place = ranks.rank() // (1 if parallel.sequence else parallel.tp)
+        with seeded(self._blueprint.seed, self._optimizer.updates, place):
+            metrics = self._measure(groups, loss, Totals.of(groups), backward=True)
         if not math.isfinite(metrics["loss"]):
             raise NonFiniteError(f"the loss is {metrics['loss']}; the weights were not updated")
         self._has_gradients = True
@@ -133,55 +142,78 @@ class Engine:
         return self._optimizer.step(self._optim.lr if lr is None else lr)
 
     def hf_weights(self) -> Iterator[tuple[str, Tensor]]:
-        """Whole tensors under their Hugging Face names, one at a time. Every rank has to read to the end."""
-        return stream_hf(self._checkpoint, self._model, lambda parameter: parameter)
+        """Whole tensors under their Hugging Face names, with LoRA merged. Every rank has to read to the end."""
+        self._settle()
+        return self._model.hf_weights()
 
     def hf_gradients(self) -> Iterator[tuple[str, Tensor]]:
         """As `hf_weights`, the fp32 gradients that the next `step` will clip and apply."""
         self._expect_gradients("hf_gradients")
         self._optimizer.gather_gradients()
-        return stream_hf(self._checkpoint, self._model, lambda parameter: parameter.main_grad)
+        return self._model.weights.stream(lambda slot: slot.parameter.main_grad, self._model.trained)
 
-    def save(self, folder: str | os.PathLike[str]) -> None:
-        """Write a new folder that `transformers` loads: weights, config, tokenizer and generation config."""
-        folder = Path(folder).resolve()
-        if ranks.gather(folder.exists() and (folder.is_file() or any(folder.iterdir())))[0]:
-            raise UserError(f"cannot save to {folder}: it exists and is not empty")
-        weights, failure = self.hf_weights(), None
-        if ranks.rank() == 0:
-            try:
-                write_model(folder, self._checkpoint, weights, self._dtype)
-            except OSError as error:
-                failure = f"cannot save to {folder}: {error}"
-        deque(weights, maxlen=0)
-        if failure := ranks.gather(failure)[0]:
-            raise UserError(failure)
+    def save(self, folder: str | os.PathLike[str], *, adapter: bool = False) -> None:
+        """Write a new folder that `transformers` loads, or with `adapter`, that `peft` does."""
+        checkpoint, adapters = self._blueprint.checkpoint, self._blueprint.adapters
+        if not adapter:
+            return self._export(Path(folder), self.hf_weights())
+        if adapters is None:
+            raise UserError("there is no adapter to save: this engine trains all its weights")
+        self._settle()
+        trained = self._model.weights.stream(lambda slot: slot.parameter, self._model.trained)
+        _write(Path(folder), trained, lambda path: write_adapter(path, checkpoint.name, adapters, trained))
+
+    # What the training loop needs beyond the public calls.
+
+    def _export(self, folder: Path, weights: Iterator[tuple[str, Tensor]], workplace: Path | None = None) -> None:
+        _write(folder, weights, lambda path: write_model(path, weights, self._describe, workplace))
+
+    def _describe(self, folder: Path) -> None:
+        write_description(folder, self._blueprint.checkpoint, self._model.config.params_dtype)
+
+    def _evaluate_part(self, groups: Sequence[Group], loss: LossFunction, whole: Totals) -> dict[str, float]:
+        return self._measure(groups, loss, whole, backward=False)
+
+    def _snapshot(self) -> Snapshot:
+        return state.snapshot(self._model, self._optimizer)
+
+    def _restore(self, folder: Path, updates: int) -> None:
+        state.restore(self._model, self._optimizer, folder, updates)
 
     @cached_property
     def _optimizer(self) -> Optimizer:
         """Made at first use, so that an engine that only runs forward holds nothing but weights."""
-        return Optimizer(self._model, self._optim)
+        parallel = self._blueprint.parallel
+        overlap = parallel.overlap and (parallel.dp, parallel.cp) != (1, 1)
+        return Optimizer(self._model.chunks, self._optim, overlap)
 
-    def _measure(self, groups: Sequence[Group], loss: LossFunction, backward: bool) -> dict[str, float]:
-        totals = Totals.of(groups)
+    def _settle(self) -> None:
+        if "_optimizer" in vars(self):
+            self._optimizer.settle()
 
+    def _measure(self, groups: Sequence[Group], loss: LossFunction, totals: Totals, backward: bool) -> dict[str, float]:
         def finish(indices: list[int], out: Outputs) -> dict[str, Tensor]:
             result = loss(out, Batch([groups[index] for index in indices], totals, device()))
             return {"loss": result.value, **result.metrics}
 
-        model = self._optimizer.model if backward else self._model
-        reports, computed = self._schedule.run(model, groups, finish, backward)
+        tokens, balance = sum(len(sample.tokens) for sample in samples_of(groups)), None
+        if backward and self._moe.aux_loss:
+            layers = self._blueprint.checkpoint.architecture.layers
+            balance = Balance(self._moe.aux_loss, tokens * sum(layer.sparse for layer in layers))
+        chunks = self._optimizer.chunks if backward else self._model.chunks
+        done = self._schedule.run(chunks, groups, finish, backward, balance)
         metrics: dict[str, float] = {}
-        for _, shares in reports:
+        for _, shares in done.reports:
             for name, share in shares.items():
                 metrics[name] = metrics.get(name, 0.0) + float(share)
-        tokens = sum(len(sample.tokens) for sample in samples_of(groups))
-        return metrics | {"tokens": tokens, "computed_tokens": computed}
+        if balance:
+            metrics["aux_loss"] = done.aux_loss
+        return metrics | {"tokens": tokens, "computed_tokens": done.computed_tokens}
 
     def _check(self, groups: Sequence[Group]) -> None:
         if not groups or not all(isinstance(group, Sequence) and group for group in groups):
             raise UserError("give at least one group, and make each a list of at least one Sample")
-        vocabulary = self._checkpoint.config.vocab_size
+        vocabulary = self._blueprint.checkpoint.config.vocab_size
         for sample in samples_of(groups):
             for token in (sample.tokens.min(), sample.tokens.max()):
                 if not 0 <= token < vocabulary:
@@ -192,18 +224,16 @@ class Engine:
             raise UserError(f"{call}() needs the gradients of a forward_backward()")
 
 
-def _join(parallel: Parallel) -> int:
-    """Make the process groups of a layout, and return its number of data-parallel ranks."""
-    ranks.connect()
-    if not parallel_state.model_parallel_is_initialized():
-        minutes = int(ranks.TIMEOUT.total_seconds() // 60)
-        parallel_state.initialize_model_parallel(parallel.tp, parallel.pp, distributed_timeout_minutes=minutes)
-        # Layers enter this generator for their dropout, even though its rate is 0.
-        tensor_parallel.get_cuda_rng_tracker().add("model-parallel-rng", ranks.rank())
-    tp, pp = (
-        parallel_state.get_tensor_model_parallel_world_size(),
-        parallel_state.get_pipeline_model_parallel_world_size(),
-    )
-    if (tp, pp) != (parallel.tp, parallel.pp):
-        raise UserError(f"engines in one process share one layout, and this process has tp={tp}, pp={pp}")
-    return parallel_state.get_data_parallel_world_size()
+def _write(folder: Path, weights: Iterator[tuple[str, Tensor]], write: Callable[[Path], None]) -> None:
+    """Rank 0 writes, while all ranks take part in the stream to its end. If it fails, all raise."""
+    folder, failure = folder.resolve(), None
+    if ranks.gather(folder.exists() and (folder.is_file() or any(folder.iterdir())))[0]:
+        raise UserError(f"cannot save to {folder}: it exists and is not empty")
+    if ranks.rank() == 0:
+        try:
+            write(folder)
+        except OSError as error:
+            failure = f"cannot save to {folder}: {error}"
+    deque(weights, maxlen=0)
+    if failure := ranks.gather(failure)[0]:
+        raise UserError(failure)

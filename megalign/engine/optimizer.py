@@ -1,43 +1,64 @@
 """Megatron's data-parallel wrapper and distributed optimizer, around one model."""
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 import megalign.platform.adapt  # noqa: F401
 from megalign.engine.settings import Optim
 from megalign.errors import NonFiniteError
+from megalign.platform import device
 
-from megatron.core import parallel_state, tensor_parallel
+from megatron.core import tensor_parallel
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
 from megatron.core.optimizer import Adam, OptimizerConfig, get_megatron_optimizer
 from megatron.core.optimizer.clip_grads import clip_grad_by_total_norm_fp32
+from megatron.core.utils import ensure_params_ready
+
+MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 class Optimizer:
     """Gradients are summed in fp32, and each data-parallel rank holds a shard of the fp32 weights and moments."""
 
-    def __init__(self, model: Any, settings: Optim) -> None:
-        self.settings = settings
-        for parameter in model.parameters():
+    def __init__(self, chunks: list[Any], settings: Optim, overlap: bool) -> None:
+        self.settings, self.overlap, self.updates = settings, overlap, 0
+        self.parameters = [parameter for chunk in chunks for parameter in chunk.parameters()]
+        for parameter in self.parameters:
             tensor_parallel.set_defaults_if_not_set_tensor_model_parallel_attributes(parameter)
-        model.config.finalize_model_grads_func = finalize_model_grads
-        wrapping = DistributedDataParallelConfig(grad_reduce_in_fp32=True, use_distributed_optimizer=True)
+        wrapping = DistributedDataParallelConfig(
+            grad_reduce_in_fp32=True,
+            use_distributed_optimizer=True,
+            overlap_grad_reduce=overlap,
+            overlap_param_gather=overlap,
+            align_param_gather=overlap,
+        )
         wrapping.finalize()
-        self.model = DistributedDataParallel(model.config, wrapping, model)
+        model = chunks[0].config
+        self.chunks = [DistributedDataParallel(model, wrapping, chunk) for chunk in chunks]
+        model.finalize_model_grads_func = finalize_model_grads
+        if overlap:
+            model.no_sync_func = [chunk.no_sync for chunk in self.chunks] if chunks[1:] else self.chunks[0].no_sync
+        self.offloads = settings.offload and device.has_own_memory()
         config = OptimizerConfig(
             lr=settings.lr,
             weight_decay=settings.weight_decay,
             adam_beta1=settings.betas[0],
             adam_beta2=settings.betas[1],
             adam_eps=settings.eps,
-            bf16=model.config.bf16,
-            params_dtype=model.config.params_dtype,
+            bf16=model.bf16,
+            params_dtype=model.params_dtype,
             use_distributed_optimizer=True,
+            optimizer_cpu_offload=self.offloads,
+            use_precision_aware_optimizer=self.offloads,
+            optimizer_offload_fraction=1.0,
         )
-        self.megatron = get_megatron_optimizer(config, [self.model])
+        self.megatron = get_megatron_optimizer(config, self.chunks)
+        self.parts = [part for part in self.megatron.chained_optimizers if not part.is_stub_optimizer]
         for group in self.megatron.param_groups:
             # Megatron leaves this product to its learning-rate scheduler.
             group["weight_decay"] = settings.weight_decay * group["wd_mult"]
@@ -46,16 +67,23 @@ class Optimizer:
                 group["fused"] = True
 
     def zero_gradients(self) -> None:
-        self.model.zero_grad_buffer()
+        for chunk in self.chunks:
+            chunk.zero_grad_buffer()
         self.megatron.zero_grad()
 
     def gather_gradients(self) -> None:
         """Each data-parallel rank has only its shard of the summed gradients. Give it the others' too."""
-        group = parallel_state.get_data_parallel_group()
-        for buffer in self.model.buffers:
-            for bucket in buffer.buckets:
-                own = bucket.grad_data.chunk(group.size())[group.rank()].clone()
-                dist.all_gather_into_tensor(bucket.grad_data, own, group=group)
+        for chunk in self.chunks:
+            for buffer in chunk.buffers + chunk.expert_parallel_buffers:
+                group = buffer.data_parallel_group
+                for bucket in buffer.buckets:
+                    own = bucket.grad_data.chunk(group.size())[group.rank()].clone()
+                    dist.all_gather_into_tensor(bucket.grad_data, own, group=group)
+
+    @torch.no_grad()
+    def settle(self) -> None:
+        """Wait until every rank's update has reached this rank's weights."""
+        ensure_params_ready(self.parameters)
 
     @torch.no_grad()
     def step(self, lr: float) -> float:
@@ -65,11 +93,55 @@ class Optimizer:
         if not math.isfinite(norm):
             raise NonFiniteError(f"the gradient's norm is {norm}; the weights were not updated")
         if 0 < self.settings.clip < norm:
-            clip_grad_by_total_norm_fp32(self.megatron.get_parameters(), self.settings.clip, norm)
+            clip_grad_by_total_norm_fp32(self.megatron.get_parameters(), self.settings.clip, norm, self.offloads)
         for group in self.megatron.param_groups:
             group["lr"] = lr
         self.megatron.step_with_ready_grads()
+        self.updates += 1
+        # Left to the next forward pass, this would be skipped if a pass had run between the gradients and the step.
+        for chunk in self.chunks if self.overlap else []:
+            chunk.start_param_sync()
         return norm
+
+    def shards(self) -> Iterator[tuple[Tensor, int, dict[str, Tensor]]]:
+        """Each parameter with a part here, where that starts, and its flat fp32 weight and moments."""
+        self.settle()
+        for parameter, start, _, adam, inner in self._owned():
+            if not adam.state[inner]:
+                adam.state[inner] = {name: torch.zeros_like(inner) for name in MOMENTS}
+                self._set_count(adam, inner)
+            yield parameter, start, {"weight": inner.detach()} | {name: adam.state[inner][name] for name in MOMENTS}
+
+    @torch.no_grad()
+    def resume(self, updates: int) -> None:
+        """Call it once the tensors of `shards` have been filled."""
+        self.updates = updates
+        for _, _, main, adam, inner in self._owned():
+            main.copy_(inner)
+            self._set_count(adam, inner)
+        for part in self.parts:
+            part._copy_main_params_to_model_params()
+        for chunk in self.chunks:
+            chunk.start_param_sync(force_sync=True)
+
+    def _owned(self) -> Iterator[tuple[Tensor, int, Tensor, Any, Tensor]]:
+        """A parameter, its part's start and device tensor, its Adam, and the fp32 tensor that this updates."""
+        for part in self.parts:
+            outer = part.optimizer
+            adams = getattr(outer, "sub_optimizers", [outer])
+            owners = {tensor: adam for adam in adams for group in adam.param_groups for tensor in group["params"]}
+            for parameter, (group, place) in part.model_param_group_index_map.items():
+                main = outer.param_groups[group]["params"][place]
+                inner = getattr(outer, "param_to_inner_param", {}).get(main, main)
+                yield parameter, part._get_model_param_range_map(parameter)["param"].start, main, owners[inner], inner
+
+    def _set_count(self, adam: Any, tensor: Tensor) -> None:
+        """PyTorch counts steps for each tensor; Apex and Transformer Engine, for each group."""
+        if isinstance(adam, torch.optim.Adam | torch.optim.AdamW):
+            adam.state[tensor]["step"] = torch.tensor(float(self.updates), device=tensor.device)
+        else:
+            for group in adam.param_groups:
+                group["step"] = self.updates
 
 
 def adam_kernel() -> str:

@@ -34,6 +34,8 @@ class Packer:
     """The work of one query meeting one key, in tokens."""
     ranks: int = 1
     stages: int = 1
+    interleaved: bool = False
+    """Virtual stages take microbatches in rounds of `stages`. With one round, Megatron's schedule would hang."""
 
     def deal(self, groups: Sequence[Group]) -> list[list[list[int]]]:
         """The indices of the groups, by rank and microbatch. Every rank has as many microbatches; some may be empty."""
@@ -48,6 +50,8 @@ class Packer:
         tightest = [self._first_fit(share) for share in shares]
         # A pipeline with fewer microbatches than stages never has them all at work.
         count = max(1, *map(len, tightest), min(self.stages, max(map(len, shares))))
+        if self.interleaved:
+            count = in_rounds(count, self.stages)
         deal = []
         for share, tight in zip(shares, tightest, strict=True):
             even = _balance(share, count)
@@ -85,6 +89,10 @@ class Packer:
             parts[place].append(bundle)
             room[place] -= bundle.tokens
         return parts
+
+
+def in_rounds(microbatches: int, stages: int) -> int:
+    return stages * max(2, -(-microbatches // stages))
 
 
 def _balance(bundles: list[_Load], count: int) -> list[list[_Load]]:

@@ -1,6 +1,7 @@
 """Run microbatches through Megatron's pipeline schedule."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -11,7 +12,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 import megalign.platform.adapt  # noqa: F401
-from megalign.bridge.layers import Planner
+from megalign.bridge.architecture import Architecture
+from megalign.bridge.plan import Balance, Plan, Planner
 from megalign.data.sample import Group, samples_of
 from megalign.engine.head import TargetLogprobs
 from megalign.engine.loss import Outputs
@@ -22,25 +24,36 @@ from megalign.platform.device import device
 
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.pipeline_parallel import get_forward_backward_func
+from megatron.core.utils import ensure_params_ready
 
 Finish = Callable[[list[int], Outputs], dict[str, Tensor]]
 """From a microbatch's group indices and outputs, to the tensors to report of it. "loss" is the one to differentiate."""
 
-Report = tuple[list[int], dict[str, NDArray[np.float32]]]
+
+@dataclass(frozen=True)
+class Pass:
+    """What all the ranks did, the same on each."""
+
+    reports: list[tuple[list[int], dict[str, NDArray[np.float32]]]]
+    computed_tokens: int
+    aux_loss: float
 
 
 class Schedule:
-    def __init__(self, packer: Packer, planner: Planner, vocabulary: int) -> None:
+    def __init__(self, packer: Packer, planner: Planner, model: Architecture) -> None:
         self.packer = packer
         self.planner = planner
-        self.vocabulary = vocabulary
+        self.model = model
 
-    def run(self, model: Any, groups: Sequence[Group], finish: Finish, backward: bool) -> tuple[list[Report], int]:
-        """The reports of all ranks' microbatches, in one order everywhere, and the count of tokens computed."""
+    def run(
+        self, chunks: list[Any], groups: Sequence[Group], finish: Finish, backward: bool, balance: Balance | None = None
+    ) -> Pass:
         microbatches = self.packer.deal(groups)[parallel_state.get_data_parallel_rank()]
-        multiple = model.config.tensor_model_parallel_size if model.config.sequence_parallel else 1
+        trees = [
+            build_tree(samples_of([groups[index] for index in indices]), self.packer.share, self.planner.multiple)
+            for indices in microbatches
+        ]
         finished: list[tuple[list[int], dict[str, Tensor]]] = []
-        computed = 0
 
         def loss_step(indices: list[int], logprobs: Tensor) -> tuple[Tensor, int, None]:
             # Other ranks wait for this backward pass, so it has to reach the model even if the loss does not.
@@ -51,26 +64,25 @@ class Schedule:
                 loss = loss + results.get("loss", 0)
             return loss, 0, None
 
-        def forward_step(remaining: Iterator[list[int]], model: Any) -> tuple[Tensor, Any]:
-            nonlocal computed
-            indices = next(remaining)
-            tree = build_tree(samples_of([groups[index] for index in indices]), self.packer.share, multiple)
-            computed += len(tree.tokens)
-            output = model(
-                input_ids=_on_device(tree.tokens)[None],
+        def forward_step(remaining: Iterator[tuple[list[int], Tree]], chunk: Any) -> tuple[Tensor, Any]:
+            indices, tree = next(remaining)
+            plan = self.planner(tree.segments, tree.uses, balance)
+            output = chunk(
+                input_ids=_on_device(tree.tokens[plan.places])[None],
                 position_ids=None,
                 attention_mask=None,
-                packed_seq_params=self.planner(tree.segments),
-                output_processor=partial(self._head, tree),
+                packed_seq_params=plan,
+                output_processor=partial(self._head, tree, plan),
             )
             return output, partial(loss_step, indices)
 
-        model.train(backward)
+        for chunk in chunks:
+            chunk.train(backward)
         with torch.set_grad_enabled(backward):
             get_forward_backward_func()(
                 forward_step_func=forward_step,
-                data_iterator=iter(microbatches),
-                model=[model],
+                data_iterator=[zip(microbatches, trees, strict=True) for _ in chunks],
+                model=chunks,
                 num_microbatches=len(microbatches),
                 seq_length=self.packer.budget,
                 micro_batch_size=1,
@@ -81,24 +93,41 @@ class Schedule:
             (indices, {name: result.float().cpu().numpy() for name, result in results.items()})
             for indices, results in finished
         ]
-        speaks = parallel_state.is_pipeline_last_stage() and parallel_state.get_tensor_model_parallel_rank() == 0
-        everyone = ranks.gather((reports, computed) if speaks else ([], 0))
-        return [report for part, _ in everyone for report in part], sum(count for _, count in everyone)
+        speaks = parallel_state.is_pipeline_last_stage() and self.planner.tp.rank() == self.planner.cp.rank() == 0
+        own = (reports, sum(len(tree.tokens) for tree in trees)) if speaks else ([], 0)
+        parts, counts, shares = zip(*ranks.gather((*own, float(sum(balance.shares)) if balance else 0.0)), strict=True)
+        return Pass([report for part in parts for report in part], sum(counts), sum(shares))
 
     def _head(
-        self, tree: Tree, hidden_states: Tensor, output_layer: Any, output_weight: Tensor | None, config: Any, **_: Any
+        self,
+        tree: Tree,
+        plan: Plan,
+        hidden_states: Tensor,
+        output_layer: Any,
+        output_weight: Tensor | None,
+        config: Any,
+        **_: Any,
     ) -> Tensor:
         """From the last layer's [tokens, 1, width] to log-probs of [samples, scored tokens]."""
-        group = parallel_state.get_tensor_model_parallel_group()
+        group = self.planner.tp
         # Going back, either of these sums the ranks' parts of the gradient.
         if config.sequence_parallel:
             hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden_states, group=group)
         else:
             hidden = tensor_parallel.copy_to_tensor_model_parallel_region(hidden_states, group=group)
-        hidden = hidden.squeeze(1).index_select(0, _on_device(tree.sources))
+        own = np.flatnonzero(np.isin(tree.sources, plan.places))
+        hidden = hidden.squeeze(1).index_select(0, _on_device(np.searchsorted(plan.places, tree.sources[own])))
         weight = output_layer.weight if output_weight is None else output_weight
-        logprobs = TargetLogprobs.apply(hidden, weight, _on_device(tree.targets), self.vocabulary, group)
-        return F.pad(logprobs, (0, 1))[_on_device(tree.unpack)]
+        # The output layer is never called, so its hook never waits for an overlapped gather.
+        ensure_params_ready([weight])
+        targets = _on_device(tree.targets[own])
+        logprobs = TargetLogprobs.apply(hidden, weight, targets, self.model.vocab_size, self.model.logit_cap, group)
+        if self.planner.cp.size() == 1:
+            return F.pad(logprobs, (0, 1))[_on_device(tree.unpack)]
+        # Every rank computes the whole loss. Going back, this sum does nothing, so each keeps its own tokens' gradient.
+        everyone = logprobs.new_zeros(len(tree.sources) + 1).index_put((_on_device(own),), logprobs)
+        everyone = tensor_parallel.reduce_from_tensor_model_parallel_region(everyone, group=self.planner.cp)
+        return everyone[_on_device(tree.unpack)]
 
 
 def _on_device(array: Any) -> Tensor:

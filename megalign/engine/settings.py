@@ -1,34 +1,16 @@
-"""The settings that an Engine takes. Importing them costs nothing."""
+"""The settings of an Engine's own. Importing them costs nothing."""
 
 from typing import Annotated, Literal
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, PositiveFloat
 
 from megalign.errors import UserError
 from megalign.settings import Settings
 
-Precision = Literal["auto", "fp32", "bf16"]
+Precision = Literal["auto", "fp32", "bf16", "fp8"]
 Beta = Annotated[float, Field(ge=0, lt=1)]
 
 MICROBATCH_TOKENS = 4096
-
-
-class Parallel(Settings):
-    tp: PositiveInt = 1
-    pp: PositiveInt = 1
-    dp: PositiveInt | None = None
-    sequence: bool = True
-
-    def spread_over(self, ranks: int) -> "Parallel":
-        """This layout on exactly that many ranks, with `dp` filled in."""
-        replica = self.tp * self.pp
-        dp = self.dp or max(1, ranks // replica)
-        if replica * dp != ranks:
-            fitting = f"dp={ranks // replica} would" if ranks % replica == 0 else f"tp x pp must divide {ranks}"
-            raise UserError(
-                f"parallel: tp={self.tp} x pp={self.pp} x dp={dp} does not make the {ranks} ranks at hand; {fitting}"
-            )
-        return self.model_copy(update={"dp": dp})
 
 
 class Optim(Settings):
@@ -39,3 +21,12 @@ class Optim(Settings):
     clip: NonNegativeFloat = 1.0
     betas: tuple[Beta, Beta] = (0.9, 0.999)
     eps: PositiveFloat = 1e-8
+    offload: bool = False
+
+
+class Moe(Settings):
+    aux_loss: NonNegativeFloat = 0.0
+
+    def check(self, has_experts: bool) -> None:
+        if self.aux_loss and not has_experts:
+            raise UserError("moe.aux_loss needs a model with experts, and this one has none")

@@ -4,7 +4,7 @@ import importlib
 import logging
 import warnings
 
-from megalign.platform import cpu, optional
+from megalign.platform import cpu, lora, optional
 from megalign.platform.device import CUDA
 
 # Both packages warn of every optional kernel that is absent; `megalign doctor` says that once.
@@ -24,5 +24,6 @@ with warnings.catch_warnings(action="ignore"):
 logging.getLogger("megatron").setLevel(logging.ERROR)
 warnings.filterwarnings("ignore", module=r"megatron\.")
 
+lora.lengthen_absent_adapters()
 if not CUDA:
     cpu.patch_megatron()

@@ -105,7 +105,23 @@ def _swiglu_back(grad: Tensor, both: Tensor) -> Tensor:
 
 def run_swiglu_eagerly() -> None:
     """Megatron's SwiGLU, which saves only its input, is under `torch.compile`: on CPU that needs a C++ compiler."""
-    vars(import_module("megatron.core.fusions.fused_bias_swiglu")).update(swiglu=_swiglu, swiglu_back=_swiglu_back)
+    names = vars(import_module("megatron.core.fusions.fused_bias_swiglu"))
+    names.update({name: names[name].__wrapped__ for name in ("weighted_swiglu", "weighted_swiglu_back")})
+    names.update(swiglu=_swiglu, swiglu_back=_swiglu_back)
+
+
+def dispatch_without_streams() -> None:
+    """The experts' dispatcher fetches its token counts on a CUDA stream. All-to-all needs them as lists."""
+    dispatcher = import_module("megatron.core.transformer.moe.token_dispatcher").MoEAlltoAllTokenDispatcher
+
+    def list_counts(self: Any, point: str, tokens_per_expert: Tensor | None = None) -> Tensor | None:
+        for name in ("input_splits", "output_splits"):
+            if isinstance(counts := getattr(self, name), Tensor):
+                setattr(self, name, counts.tolist())
+        return tokens_per_expert
+
+    dispatcher.cuda_dtoh_stream = torch.cpu.current_stream()
+    dispatcher._maybe_dtoh_and_synchronize = list_counts
 
 
 PATCHES = [
@@ -115,6 +131,7 @@ PATCHES = [
     keep_tied_embeddings_here,
     accept_cpu_parameters,
     run_swiglu_eagerly,
+    dispatch_without_streams,
 ]
 
 

@@ -1,7 +1,10 @@
 """The one place that asks whether there is a GPU."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 
+import numpy as np
 import torch
 
 from megalign.errors import UserError
@@ -11,14 +14,41 @@ os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
 
 CUDA = torch.cuda.is_available()
 BACKEND = "nccl" if CUDA else "gloo"
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp8": torch.bfloat16}
+"""Of the weights and activations. In fp8, only the inputs of matrix products are rounded further."""
 
 # Elements in one piece of a chunked computation: enough to fill a GPU, or few enough to stay in a CPU's cache.
-CHUNK_ELEMENTS = 2**26 if CUDA else 2**19
+GPU_CHUNK_ELEMENTS, HOST_CHUNK_ELEMENTS = 2**26, 2**19
+CHUNK_ELEMENTS = GPU_CHUNK_ELEMENTS if CUDA else HOST_CHUNK_ELEMENTS
 
 
 def device() -> torch.device:
     return torch.device("cuda", torch.cuda.current_device()) if CUDA else torch.device("cpu")
+
+
+def has_own_memory() -> bool:
+    """Whether moving a tensor to the host frees any of the device's memory."""
+    return CUDA
+
+
+def memory_bytes() -> int:
+    """Of one GPU, or else of the host, which all the ranks on it share."""
+    if CUDA:
+        return torch.cuda.get_device_properties(0).total_memory
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
+
+
+@contextmanager
+def seeded(*key: int) -> Iterator[None]:
+    """Inside, random numbers are a function of the key. Outside, they go on as if nothing had drawn any."""
+    seed = int(np.random.SeedSequence(key).generate_state(1)[0])
+    with torch.random.fork_rng([torch.cuda.current_device()] if CUDA else []):
+        (torch.cuda.manual_seed if CUDA else torch.default_generator.manual_seed)(seed)
+        yield
 
 
 def gpu_count() -> int:
@@ -34,7 +64,7 @@ def resolve_precision(precision: str) -> str:
     if precision == "auto":
         return "bf16" if CUDA else "fp32"
     if precision not in DTYPES:
-        raise UserError(f"precision is auto, {' or '.join(DTYPES)}, not {precision!r}")
+        raise UserError(f"precision is one of auto, {', '.join(DTYPES)}, not {precision!r}")
     return precision
 
 

@@ -9,15 +9,17 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
+from multiprocessing import resource_tracker
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import torch
 
-from megalign.errors import MegalignError
-from megalign.platform import ranks
+from megalign.errors import MegalignError, OutOfMemoryError
+from megalign.platform import ranks, signals
 from megalign.platform.device import CUDA
 
 
@@ -33,6 +35,8 @@ def start_ranks[T](count: int, work: Callable[..., T], *args: Any) -> list[T]:
     # CUDA does not survive a fork. Without it, ranks fork from one process that has imported Megatron for all.
     context: Any = multiprocessing.get_context("spawn" if CUDA else "forkserver")
     context.set_forkserver_preload(["megalign.platform.adapt"])
+    # Starting this helper lets signals through again, so it must not start while they are held.
+    resource_tracker.ensure_running()
     processes: dict[Connection, BaseProcess] = {}
     with tempfile.TemporaryDirectory(prefix="megalign-") as folder:
         try:
@@ -41,7 +45,8 @@ def start_ranks[T](count: int, work: Callable[..., T], *args: Any) -> list[T]:
                 place = {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(count)}
                 environment = os.environ | place | {ranks.STORE_FILE: str(Path(folder, "store"))}
                 process = context.Process(target=_be_rank, args=(environment, sender, work, args), name=f"rank {rank}")
-                process.start()
+                with signals.held():
+                    process.start()
                 processes[receiver] = process
                 sender.close()
             return _collect(processes)
@@ -53,9 +58,14 @@ def start_ranks[T](count: int, work: Callable[..., T], *args: Any) -> list[T]:
 
 def _collect(processes: dict[Connection, BaseProcess]) -> list[Any]:
     results: dict[Connection, Any] = {}
+    passed_on = False
     while waiting := [receiver for receiver in processes if receiver not in results]:
+        if not passed_on and (number := signals.received()):
+            passed_on = True
+            with suppress(ProcessLookupError):
+                os.kill(cast(int, processes[waiting[0]].pid), number)
         failures = []
-        for receiver in wait(waiting):
+        for receiver in wait(waiting, timeout=0.2):
             assert isinstance(receiver, Connection)
             try:
                 failed_at, value = receiver.recv()
@@ -76,13 +86,15 @@ def _sudden_death(process: BaseProcess) -> MegalignError:
     status = process.exitcode or 0
     if status >= 0:
         return MegalignError(f"{process.name} exited with status {status}")
-    hint = "; the system may have run out of memory" if -status == signal.SIGKILL else ""
-    return MegalignError(f"{process.name} was ended by {signal.Signals(-status).name}{hint}")
+    if -status == signal.SIGKILL:
+        return OutOfMemoryError(f"{process.name} was ended by SIGKILL; the system may have run out of memory")
+    return MegalignError(f"{process.name} was ended by {signal.Signals(-status).name}")
 
 
 def _be_rank(environment: dict[str, str], parent: Connection, work: Callable[..., Any], args: tuple[Any, ...]) -> None:
     os.environ.update(environment)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signals.listen()
     threading.Thread(target=_die_with_parent, daemon=True).start()
     if "OMP_NUM_THREADS" not in environment:
         torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // ranks.world_size()))

@@ -64,3 +64,12 @@ def placeholders() -> Iterator[None]:
     finally:
         for name in absent:
             del sys.modules[name]
+        if "transformer_engine" in absent:
+            _tell_bridge_the_truth()
+
+
+def _tell_bridge_the_truth() -> None:
+    """It has taken the stand-ins for Transformer Engine, and its LoRA would look for that package's classes."""
+    for name, module in list(sys.modules.items()):
+        if name.startswith("megatron.bridge.peft."):
+            vars(module).update({flag: False for flag in vars(module) if flag.startswith("HAVE_TE")})

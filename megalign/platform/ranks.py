@@ -1,6 +1,7 @@
 """This process's place among the ranks of a run, and what they tell each other."""
 
 import atexit
+import itertools
 import os
 from datetime import timedelta
 from functools import cache
@@ -13,6 +14,8 @@ from megalign.platform.device import BACKEND, CUDA
 
 TIMEOUT = timedelta(minutes=30)
 STORE_FILE = "MEGALIGN_STORE_FILE"
+
+_flags = itertools.count()
 
 
 def launched() -> bool:
@@ -30,6 +33,11 @@ def world_size() -> int:
     if dist.is_initialized():
         return dist.get_world_size()
     return int(os.environ["WORLD_SIZE"]) if launched() else 1
+
+
+def on_this_machine(count: int) -> int:
+    """How many of a run's `count` ranks."""
+    return int(os.environ.get("LOCAL_WORLD_SIZE", count))
 
 
 @cache
@@ -61,8 +69,18 @@ def disconnect() -> None:
         dist.destroy_process_group()
 
 
-def gather[T](value: T) -> list[T]:
+def from_leader(flag: bool) -> bool:
+    """Rank 0's flag, on every rank that a launcher has started. It needs no process group."""
+    if world_size() == 1:
+        return flag
+    key = f"flag {next(_flags)}"
+    if rank() == 0:
+        store().set(key, str(int(flag)))
+    return store().get(key) == b"1"
+
+
+def gather[T](value: T, group: Any = None) -> list[T]:
     """Every rank's value, on every rank."""
     values: list[Any] = [None] * world_size()
-    dist.all_gather_object(values, value)
+    dist.all_gather_object(values, value, group=group)
     return values

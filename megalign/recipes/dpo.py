@@ -1,13 +1,15 @@
 """Direct Preference Optimization (Rafailov et al., 2023). A group is the chosen answer, then the rejected one."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
+from numpy.typing import NDArray
 from pydantic import PositiveFloat
 
-from megalign.data.sample import Group, Sample, samples_of
+from megalign.data.sample import Group
 from megalign.engine.loss import Loss, Outputs
 from megalign.recipes.recipe import Model, Recipe
+from megalign.recipes.reference import ReferenceLogprobs
 from megalign.settings import Settings
 
 if TYPE_CHECKING:
@@ -27,14 +29,16 @@ class Dpo(Recipe):
 
     def __init__(self, settings: DpoSettings, model: Model) -> None:
         super().__init__(settings, model)
-        self.scored: dict[Sample, Sample] = {}
+        self.reference = ReferenceLogprobs(model)
 
     def prepare(self, groups: Sequence[Group]) -> Sequence[Group]:
-        # The reference is frozen, so a later epoch or evaluation needs no second pass.
-        if new := [group for group in groups if group[0] not in self.scored]:
-            for sample, out in zip(samples_of(new), self.model.forward(new, weights="reference"), strict=True):
-                self.scored[sample] = sample.with_values(reference_logprobs=out.logprobs)
-        return [[self.scored[sample] for sample in group] for group in groups]
+        return self.reference.attach(groups)
+
+    def state(self) -> dict[str, NDArray[Any]]:
+        return self.reference.state()
+
+    def restore(self, state: dict[str, NDArray[Any]]) -> None:
+        self.reference.restore(state)
 
     def loss(self, out: Outputs, batch: "Batch") -> Loss:
         from torch.nn.functional import logsigmoid

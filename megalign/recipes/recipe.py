@@ -4,6 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol
 
+from numpy.typing import NDArray
+
 from megalign.data.sample import Group
 from megalign.engine.loss import Loss, Outputs
 from megalign.settings import Settings
@@ -33,6 +35,13 @@ class Recipe(ABC):
     def prepare(self, groups: Sequence[Group]) -> Sequence[Group]:
         """The groups of a step or an evaluation, with the values that the loss reads."""
         return groups
+
+    def state(self) -> dict[str, NDArray[Any]]:
+        """What a checkpoint has to keep of this recipe. It is the same on every rank."""
+        return {}
+
+    def restore(self, state: dict[str, NDArray[Any]]) -> None:  # noqa: B027
+        """Take back what `state` gave."""
 
     @abstractmethod
     def loss(self, out: Outputs, batch: "Batch") -> Loss: ...

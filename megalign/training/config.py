@@ -1,5 +1,6 @@
 """Read a run's settings from a method's name or a YAML file, and from `key=value` arguments."""
 
+import copy
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -27,7 +28,7 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-def load_run(source: str, overrides: Sequence[str] = ()) -> Run:
+def load_run(source: str, overrides: Sequence[str] = (), needs_data: bool = True) -> Run:
     given: dict[str, Any] = {"method": source} if source in RECIPES else _read_file(source)
     # A run folder's config.yaml is a recipe file too.
     given.pop("versions", None)
@@ -36,7 +37,13 @@ def load_run(source: str, overrides: Sequence[str] = ()) -> Run:
         if not equals:
             raise UserError(f"{override!r} is not of the form key=value")
         _set(given, key, _parse_value(key, text))
+    if not needs_data and isinstance(data := given.setdefault("data", {}), dict):
+        data.setdefault("train", "none")
+    return parse_run(given)
 
+
+def parse_run(settings: dict[str, Any]) -> Run:
+    given = copy.deepcopy(settings)
     method = given.get("method")
     if not isinstance(method, str) or method not in RECIPES:
         raise UserError(f"method must be one of {', '.join(RECIPES)}, not {method!r}")
@@ -52,11 +59,13 @@ def load_run(source: str, overrides: Sequence[str] = ()) -> Run:
     run = _validate(Run, {"data": {}} | given | {"recipe": section}, "")
     if run.optim.min_lr > run.optim.lr:
         raise UserError(f"optim.min_lr={run.optim.min_lr} is above optim.lr={run.optim.lr}")
+    if run.checkpoint.best and not (run.data.eval and run.checkpoint.best.startswith("eval/")):
+        raise UserError(f"checkpoint.best={run.checkpoint.best}: it names a metric of data.eval, such as eval/loss")
     return run
 
 
 def dump_run(run: Run) -> dict[str, Any]:
-    """The settings as `load_run` reads them."""
+    """The settings as `parse_run` reads them."""
     settings = run.model_dump(mode="json")
     section = settings.pop("recipe")
     return settings | ({run.method: section} if section else {})

@@ -2,18 +2,19 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING, Self
 
+from megalign.bridge.blueprint import Blueprint
 from megalign.bridge.checkpoint import Checkpoint
-from megalign.bridge.families import check_layout
+from megalign.bridge.settings import Parallel
 from megalign.data.chat import ChatEncoder
 from megalign.data.dataset import Dataset, Loader
 from megalign.data.order import Order
 from megalign.data.sample import Group
-from megalign.engine.settings import Parallel
 from megalign.errors import UserError
 from megalign.platform import ranks
-from megalign.platform.device import gpu_count, resolve_precision
+from megalign.platform.device import gpu_count
 from megalign.recipes import RECIPES
 from megalign.recipes.recipe import Model, Recipe
 from megalign.training.settings import Run
@@ -37,8 +38,8 @@ def count_ranks(parallel: Parallel) -> int:
     """The ranks that a launcher has started, or else those to start here."""
     if ranks.launched():
         return ranks.world_size()
-    replica, gpus = parallel.tp * parallel.pp, gpu_count()
-    count = replica * (parallel.dp or max(1, gpus // replica))
+    gpus = gpu_count()
+    count = parallel.replica * (parallel.dp or max(parallel.fewest_replicas, gpus // parallel.replica))
     if 0 < gpus < count:
         raise UserError(f"parallel: this layout needs {count} GPUs, and this machine has {gpus}")
     return count
@@ -49,7 +50,7 @@ class Job:
     run: Run
     """With `precision` and `parallel.dp` resolved."""
     ranks: int
-    checkpoint: Checkpoint
+    blueprint: Blueprint
     reference: Checkpoint
     train: Dataset
     evals: dict[str, Dataset]
@@ -63,13 +64,29 @@ class Job:
             return checkpoint.cut(layers) if layers else checkpoint
 
         count = count_ranks(run.parallel)
-        resolved = {"parallel": run.parallel.spread_over(count), "precision": resolve_precision(run.precision)}
-        checkpoint = find(run.model)
-        check_layout(checkpoint.config, run.parallel.tp, run.parallel.pp)
+        parallel, checkpoint = run.parallel.spread_over(count), find(run.model)
+        run.moe.check(checkpoint.architecture.experts is not None)
+        blueprint = Blueprint(checkpoint, parallel, run.precision, run.train.recompute, run.lora, run.kernels, run.seed)
+        blueprint = blueprint.checked()
         train, evals = load_data(run, checkpoint)
-        checkpoint = checkpoint.with_weights()
+        blueprint = blueprint.with_weights()
+        checkpoint = blueprint.checkpoint
         reference = find(run.reference).as_reference_of(checkpoint) if run.reference else checkpoint
-        return cls(run.model_copy(update=resolved), count, checkpoint, reference, train, evals)
+        resolved = run.model_copy(update={"parallel": parallel, "precision": blueprint.precision})
+        return cls(resolved, count, blueprint, reference, train, evals)
+
+    @property
+    def checkpoint(self) -> Checkpoint:
+        return self.blueprint.checkpoint
+
+    @cached_property
+    def fingerprints(self) -> dict[str, str]:
+        """Of what each key names."""
+        datasets = {"data.train": self.train} | {
+            f"data.{name.replace('/', '.', 1)}": data for name, data in self.evals.items()
+        }
+        models = {"model": self.checkpoint} | ({"reference": self.reference} if self.run.reference else {})
+        return {key: source.fingerprint() for sources in (datasets, models) for key, source in sources.items()}
 
     @property
     def order(self) -> Order:
@@ -83,8 +100,9 @@ class Job:
         return [self.train.groups[index] for index in self.order.batch(step)]
 
     def describe(self) -> str:
-        run, parallel = self.run, self.run.parallel
-        return f"{run.method} of {run.model} in {run.precision}, tp={parallel.tp} pp={parallel.pp} dp={parallel.dp}"
+        run = self.run
+        lora = f" with LoRA of rank {run.lora.rank}" if run.lora.rank else ""
+        return f"{run.method} of {run.model}{lora} in {run.precision}, {run.parallel.describe()}"
 
     def recipe(self, model: Model) -> Recipe:
         return RECIPES[self.run.method](self.run.recipe, model)
@@ -94,12 +112,10 @@ class Job:
         from megalign.engine.engine import Engine
 
         return Engine(
-            self.checkpoint,
+            self.blueprint,
             self.reference,
-            parallel=self.run.parallel,
             optim=self.run.optim,
-            precision=self.run.precision,
+            moe=self.run.moe,
             microbatch_tokens=self.run.train.microbatch_tokens,
             share_prefixes=self.run.train.share_prefixes,
-            recompute=self.run.train.recompute,
         )

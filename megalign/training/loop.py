@@ -1,60 +1,155 @@
-"""The one training loop."""
+"""The one training loop, as each rank runs it."""
 
+import math
 import time
-from collections.abc import Mapping
-from contextlib import nullcontext
+from collections.abc import Iterator, Mapping
 
-from megalign.errors import NonFiniteError
-from megalign.platform import ranks
-from megalign.platform.launch import run_on_ranks
+from torch import Tensor
+
+from megalign.bridge import export
+from megalign.engine.batch import Totals
+from megalign.errors import NonFiniteError, UserError, nearest
+from megalign.platform import ranks, signals
+from megalign.training.clock import Clock, Stop
+from megalign.training.display import Display
 from megalign.training.job import Job
-from megalign.training.progress import Display
+from megalign.training.resume import choose_checkpoint
 from megalign.training.run_folder import RunFolder
-from megalign.training.settings import Run
+from megalign.training.saved import Best, Progress
+from megalign.training.saver import Saver
+
+SAVE_SECONDS = 30 * 60
+"""Between checkpoints, without `checkpoint.every`."""
+EVAL_BATCHES = 4
+"""A run can stop after each so many batches of an evaluation."""
 
 
-def train(run: Run) -> None:
-    """Check all that can be checked, claim the output folder, and train on the ranks of the layout."""
-    folder, leads = RunFolder(run), ranks.rank() == 0
-    if leads:
-        folder.check_free()
-    job = Job.prepare(run)
-    with folder.claimed(job.run) if leads else nullcontext():
-        if leads:
-            sets = "".join(f"\n{name}: {data.summary()}" for name, data in {"train": job.train, **job.evals}.items())
-            print(job.describe() + sets, flush=True)
-        run_on_ranks(job.ranks, _train_rank, job, folder)
+class Loop:
+    def __init__(self, job: Job, folder: RunFolder, display: Display, deadline: float | None) -> None:
+        self.job, self.folder, self.display, self.leads = job, folder, display, ranks.rank() == 0
+        self.engine = job.engine()
+        self.recipe = job.recipe(self.engine)
+        self.saver = Saver(job, folder, self.engine, self.recipe)
+        saved = choose_checkpoint(job.run, folder, display.say)
+        self.progress = self.saver.restore(saved) if saved else Progress()
+        if saved:
+            display.say(f"going on from {saved.path}")
+        if self.leads:
+            folder.go_back_to(self.progress, job.run.precision)
+        self.progress.lines = ranks.gather(self.progress.lines)[0]
+        self.first_step, self.saved_at, self.overdue = self.progress.step, time.time(), False
+        self.clock = Clock(deadline)
 
+    def run(self) -> None:
+        job, progress = self.job, self.progress
+        try:
+            while True:
+                if self._evaluation_is_due():
+                    self._evaluate()
+                if self._save_is_due():
+                    self.saver.start(progress)
+                    self.saved_at = time.time()
+                if progress.step == job.steps:
+                    break
+                self._pause()
+                self._step(progress.step + 1)
+            self.saver.wait()
+            self._export()
+        except Stop as stop:
+            if progress != Progress():
+                self.saver.start(progress)
+            self.saver.wait()
+            self.display.say(f"stopped by {stop} at step {progress.step} of {job.steps}; the same command goes on")
+        except NonFiniteError:
+            self.saver.wait()
+            raise
 
-def _train_rank(job: Job, folder: RunFolder) -> None:
-    engine = job.engine()
-    recipe = job.recipe(engine)
-    steps, eval_every, leads = job.steps, job.run.train.eval_every, ranks.rank() == 0
+    def _step(self, step: int) -> None:
+        started, lr = time.perf_counter(), self.job.run.optim.lr_at(step, self.job.steps)
+        try:
+            metrics = self.engine.forward_backward(self.recipe.prepare(self.job.batch(step)), self.recipe.loss)
+            metrics["grad_norm"] = self.engine.step(lr)
+        except NonFiniteError as error:
+            if self.progress.skipped >= (limit := self.job.run.train.skip_non_finite):
+                raise NonFiniteError(f"step {step}: {error} (train.skip_non_finite allows {limit})") from None
+            self.progress.skipped += 1
+            metrics = {"loss": math.nan, "grad_norm": math.nan, "skipped": 1}
+        self.progress.step = step
+        self._log({"step": step, **metrics, "lr": lr, "seconds": time.perf_counter() - started})
 
-    def log(line: Mapping[str, float]) -> None:
-        if leads:
-            folder.log(line)
-            display.show(line)
+    def _evaluation_is_due(self) -> bool:
+        step, every = self.progress.step, self.job.run.train.eval_every
+        wanted = self.progress.evaluated < 0 or self.progress.eval_rows or step == self.job.steps
+        return bool(self.job.evals and self.progress.evaluated < step and (wanted or (every and step % every == 0)))
 
-    def evaluate(step: int) -> None:
-        line: dict[str, float] = {}
-        for prefix, dataset in job.evals.items():
-            metrics = engine.evaluate(recipe.prepare(dataset.groups), recipe.loss)
-            line |= {f"{prefix}/{name}": metrics[name] for name in metrics if name not in ("tokens", "computed_tokens")}
-        if line:
-            log({"step": step, **line})
+    def _evaluate(self) -> None:
+        progress, size = self.progress, EVAL_BATCHES * self.job.run.train.batch_size
+        for prefix, dataset in self.job.evals.items():
+            totals = Totals.of(dataset.groups)
+            for start in range(progress.eval_rows.get(prefix, 0), len(dataset.groups), size):
+                self._pause()
+                groups = self.recipe.prepare(dataset.groups[start : start + size])
+                for name, share in self.engine._evaluate_part(groups, self.recipe.loss, totals).items():
+                    if name not in ("tokens", "computed_tokens"):
+                        progress.eval_sums[f"{prefix}/{name}"] = progress.eval_sums.get(f"{prefix}/{name}", 0) + share
+                progress.eval_rows[prefix] = start + len(groups)
+        metrics = progress.eval_sums
+        progress.evaluated, progress.eval_rows, progress.eval_sums = progress.step, {}, {}
+        self._judge(metrics)
+        self._log({"step": progress.step, **metrics})
 
-    with Display(steps, quiet=not leads) as display:
-        evaluate(0)
-        for step in range(1, steps + 1):
-            started, lr = time.perf_counter(), job.run.optim.lr_at(step, steps)
-            try:
-                metrics = engine.forward_backward(recipe.prepare(job.batch(step)), recipe.loss)
-                grad_norm = engine.step(lr)
-            except NonFiniteError as error:
-                raise NonFiniteError(f"step {step}: {error}") from None
-            log({"step": step, **metrics, "grad_norm": grad_norm, "lr": lr, "seconds": time.perf_counter() - started})
-            if step == steps or (eval_every and step % eval_every == 0):
-                evaluate(step)
-    engine.save(folder.model)
-    display.say(f"saved {folder.model}")
+    def _judge(self, metrics: Mapping[str, float]) -> None:
+        """A loss is best at its lowest, and any other metric at its highest."""
+        name, best = self.job.run.checkpoint.best, self.progress.best
+        if name is None:
+            return
+        if name not in metrics:
+            raise UserError(f"checkpoint.best={name} is no metric of this run; the nearest is {nearest(name, metrics)}")
+        value, sign = metrics[name], -1 if name.endswith("loss") else 1
+        if self.progress.step and math.isfinite(value) and (best is None or sign * value > sign * best.value):
+            self.progress.best = Best(metric=name, step=self.progress.step, value=value)
+
+    def _save_is_due(self) -> bool:
+        settings, step = self.job.run.checkpoint, self.progress.step
+        if self.progress.best and self.progress.best.step == step:
+            return True
+        if step == self.job.steps:
+            return settings.keep > 0
+        return step > self.first_step and (step % settings.every == 0 if settings.every else self.overdue)
+
+    def _pause(self) -> None:
+        """Between two pieces of work, ranks agree on what any of them has noticed."""
+        signal = signals.received()
+        reason = signal.name if signal else "train.time_limit" * self.clock.is_late(self.saver.seconds)
+        noticed = ranks.gather((reason, self.saver.failure is not None, time.time() - self.saved_at > SAVE_SECONDS))
+        reasons, failures, overdue = zip(*noticed, strict=True)
+        self.overdue = any(overdue)
+        if any(failures):
+            self.saver.wait()
+        if any(reasons):
+            raise Stop(max(reasons))
+
+    def _export(self) -> None:
+        def interruptible(weights: Iterator[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+            size = 0
+            for name, tensor in weights:
+                yield name, tensor
+                # Only after a whole shard has been written, so that each attempt gets further.
+                if (size := size + tensor.nbytes) > export.SHARD_BYTES:
+                    size = tensor.nbytes
+                    self._pause()
+
+        folder, run = self.folder, self.job.run
+        if run.lora.rank:
+            self.engine.save(folder.adapter, adapter=True)
+        workplace = folder.export_workplace(self.progress.step, run.precision)
+        self.engine._export(folder.model, interruptible(self.engine.hf_weights()), workplace)
+        if self.leads and folder.checkpoints.exists():
+            folder.prune(run.checkpoint.keep, self.progress)
+        self.display.say(f"saved {folder.model}")
+
+    def _log(self, line: Mapping[str, float]) -> None:
+        self.progress.lines += 1
+        if self.leads:
+            self.folder.log(line)
+            self.display.show(line)

@@ -1,16 +1,21 @@
-"""What a run writes."""
+"""What a run writes, and who may write it."""
 
+import errno
+import fcntl
 import json
 import math
+import shutil
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import yaml
 
 from megalign.errors import UserError
+from megalign.platform.disk import write_whole
 from megalign.platform.packages import versions
-from megalign.training.config import dump_run
+from megalign.training.config import dump_run, load_run
+from megalign.training.saved import Progress, steps_in
 from megalign.training.settings import Run
 
 
@@ -21,43 +26,111 @@ class RunFolder:
         self.path = Path(run.output).expanduser()
         self.config = self.path / "config.yaml"
         self.metrics = self.path / "metrics.jsonl"
+        self.checkpoints = self.path / "checkpoints"
         self.model = self.path / "model"
+        self.adapter = self.path / "adapter"
+        self.lock = self.path / ".lock"
 
-    def check_free(self) -> None:
-        """Other files, such as a job's log, may be there already."""
-        with self._writing():
-            for path in (self.config, self.metrics, self.model):
-                if path.exists() or path.is_symlink():
-                    raise FileExistsError(0, "", str(path))
+    def earlier_run(self) -> Run | None:
+        """The settings of the run that has results here, if one has. Other files, such as a job's log, do not count."""
+        with self.writing():
+            found = [path for path in (self.metrics, self.checkpoints, self.model, self.adapter) if _is_there(path)]
+            ours = self.config.is_file() and b"\nversions:" in self.config.read_bytes()
+        if ours:
+            return load_run(str(self.config)) if found else None
+        if found := [self.config] if _is_there(self.config) else found:
+            raise UserError(f"output {self.path} belongs to another run (it has {found[0].name}); choose another")
+        return None
 
     @contextmanager
-    def claimed(self, run: Run) -> Iterator[None]:
-        """Of two runs that start at once, one gets the folder. A run that fails before it logs gives it back."""
-        self.check_free()
-        with self._writing():
+    def locked(self) -> Iterator[None]:
+        """The system drops the lock with its process, so a killed run leaves none."""
+        with self.writing():
             self.path.mkdir(parents=True, exist_ok=True)
-            file = self.config.open("x", encoding="utf-8")
-        try:
-            with self._writing(), file:
-                installed = {name: version for name, version in versions().items() if version}
-                yaml.safe_dump(dump_run(run) | {"versions": installed}, file, sort_keys=False, allow_unicode=True)
+            file = self.lock.open("a")
+        with file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise UserError(f"output {self.path} is in use by a run that is still going; choose another") from None
+            except OSError as error:
+                if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+                    raise
+                print(f"warning: {self.path} is on a file system without locks; start no second run in it", flush=True)
             yield
-        finally:
-            if not self.metrics.exists():
-                self.config.unlink()
+
+    def write_config(self, run: Run) -> None:
+        installed = {name: version for name, version in versions().items() if version}
+        text = yaml.safe_dump(dump_run(run) | {"versions": installed}, sort_keys=False, allow_unicode=True)
+        with self.writing():
+            write_whole(self.config, text.encode())
 
     def log(self, line: Mapping[str, float]) -> None:
         """JSON has no NaN or infinity, so a metric that is one is null."""
         finite = {name: value if math.isfinite(value) else None for name, value in line.items()}
-        with self._writing(), self.metrics.open("a") as file:
+        with self.writing(), self.metrics.open("a") as file:
             file.write(json.dumps(finite) + "\n")
 
+    def finished_step(self) -> int | None:
+        """`model` is there only while no step has followed it."""
+        if not self.model.exists():
+            return None
+        if not self.metrics.exists():
+            raise UserError(f"output {self.path} belongs to another run (it has model); choose another")
+        try:
+            return int(json.loads(self.metrics.read_bytes().splitlines()[-1])["step"])
+        except (OSError, ValueError, LookupError, TypeError) as error:
+            raise UserError(f"cannot read the last line of {self.metrics}, which says where the run ended") from error
+
+    def export_workplace(self, step: int, precision: str) -> Path:
+        return self.path / f".model.step_{step}.{precision}"
+
+    def go_back_to(self, progress: Progress, precision: str) -> None:
+        """Make the folder what it was at a checkpoint. Later lines and an earlier export are moved aside."""
+        with self.writing():
+            if (finished := self.finished_step()) is not None:
+                for path in filter(Path.exists, (self.adapter, self.model)):
+                    path.rename(unused(path.with_name(f"{path.name}_step_{finished}")))
+            unfinished = [self.adapter, *self.checkpoints.glob(".step_*"), *self.path.glob(".adapter.*")]
+            for path in {*unfinished, *self.path.glob(".model.*")} - {self.export_workplace(progress.step, precision)}:
+                shutil.rmtree(path, ignore_errors=True)
+            lines = self.metrics.read_bytes().splitlines(keepends=True) if self.metrics.exists() else []
+            if later := lines[progress.lines :]:
+                with (self.path / "abandoned.jsonl").open("ab") as file:
+                    file.writelines(line for line in later if line.endswith(b"\n"))
+                write_whole(self.metrics, b"".join(lines[: progress.lines]))
+            progress.lines = min(progress.lines, len(lines))
+
+    def prune(self, keep: int, progress: Progress) -> None:
+        """Keep the newest checkpoints, and the best one with a link to it."""
+        steps, best = steps_in(self.checkpoints), progress.best and progress.best.step
+        with self.writing():
+            link = self.checkpoints / ".best"
+            link.unlink(missing_ok=True)
+            if best in steps:
+                link.symlink_to(f"step_{best}")
+                link.replace(self.checkpoints / "best")
+            for step, path in list(steps.items())[keep:]:
+                if step != best:
+                    # Renamed first, so that a kill cannot leave half of it under its name.
+                    shutil.rmtree(path.rename(path.with_name(f".{path.name}.old")))
+            if best not in steps:
+                with suppress(FileNotFoundError):
+                    (self.checkpoints / "best").unlink()
+
     @contextmanager
-    def _writing(self) -> Iterator[None]:
+    def writing(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:
-            if isinstance(error, FileExistsError) and self.path.is_dir():
-                found = Path(error.filename).name
-                raise UserError(f"output {self.path} belongs to another run (it has {found}); choose another") from None
-            raise UserError(f"cannot write to output {self.path}: {error.strerror}") from error
+            raise UserError(f"cannot write to output {self.path}: {error.strerror or error}") from error
+
+
+def _is_there(path: Path) -> bool:
+    return path.exists() or path.is_symlink()
+
+
+def unused(path: Path) -> Path:
+    while _is_there(path):
+        path = path.with_name(f"{path.name}_")
+    return path

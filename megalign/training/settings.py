@@ -1,12 +1,22 @@
 """All the settings of a run."""
 
 import math
-from typing import Annotated, Literal
+import re
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, SerializeAsAny
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    SerializeAsAny,
+    field_validator,
+)
 
+from megalign.bridge.settings import Kernels, Lora, Parallel
 from megalign.data.settings import Data
-from megalign.engine.settings import MICROBATCH_TOKENS, Optim, Parallel, Precision
+from megalign.engine.settings import MICROBATCH_TOKENS, Moe, Optim, Precision
 from megalign.settings import Settings
 
 
@@ -19,6 +29,28 @@ class Train(Settings):
     share_prefixes: bool = True
     recompute: bool = False
     eval_every: PositiveInt | None = None
+    skip_non_finite: NonNegativeInt = 0
+    time_limit: PositiveFloat | None = None
+    """In seconds."""
+
+    @field_validator("time_limit", mode="before")
+    @classmethod
+    def _seconds(cls, value: Any) -> Any:
+        if not isinstance(value, str):
+            return value
+        if found := re.fullmatch(r"(\d+(?:\.\d+)?)\s*([smhd]?)", value.strip().lower()):
+            return float(found[1]) * {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}[found[2]]
+        if found := re.fullmatch(r"(?:(?:(\d+)-)?(\d+):)?(\d+):(\d\d)", value.strip()):
+            return sum(int(part or 0) * unit for part, unit in zip(found.groups(), (86400, 3600, 60, 1), strict=True))
+        raise ValueError("give seconds, or a time such as 90m, 3.5h or 03:30:00")
+
+
+class Checkpoints(Settings):
+    every: PositiveInt | None = None
+    """In steps. Without it, a run saves by the clock."""
+    keep: NonNegativeInt = 2
+    best: str | None = Field(default=None, min_length=1)
+    start_from: str | None = Field(default=None, min_length=1)
 
 
 class ScheduledOptim(Optim):
@@ -53,5 +85,9 @@ class Run(Settings):
     train: Train = Train()
     optim: ScheduledOptim = ScheduledOptim()
     parallel: Parallel = Parallel()
+    checkpoint: Checkpoints = Checkpoints()
+    lora: Lora = Lora()
+    moe: Moe = Moe()
+    kernels: Kernels = Kernels()
     recipe: SerializeAsAny[Settings] = Settings()
     """The method's own section. Users write it under the method's name."""

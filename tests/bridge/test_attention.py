@@ -9,11 +9,11 @@ import torch.nn.functional as F
 
 from megalign import Sample
 from megalign.bridge import attention
-from megalign.bridge.attention import Flash, Piece, Tiled, TreeAttention
+from megalign.bridge.attention import Flash, Piece, Scoring, Tiled, TreeAttention
 from megalign.engine.tree import build_tree
 from megalign.platform.device import device, has_flash_attention
 
-HEADS, GROUPS, WIDTH = 6, 2, 16
+HEADS, GROUPS, WIDTH, VALUE_WIDTH, SCALE = 6, 2, 16, 8, 0.2
 
 
 def prompt_with_answers(prompt=150, answers=(1, 70, 5, 9, 30), share=True):
@@ -21,22 +21,25 @@ def prompt_with_answers(prompt=150, answers=(1, 70, 5, 9, 30), share=True):
     return build_tree([Sample(row, np.zeros(len(row))) for row in [*rows, np.full(20, 9)]], share, 8)
 
 
-def sdpa(q, k, v, window):
+def sdpa(q, k, v, window, scale=SCALE):
     """The last len(q) tokens of a sequence attend to it."""
     behind = torch.arange(len(k) - len(q), len(k))[:, None] - torch.arange(len(k))
     mask = (behind >= 0) & (behind < (window or len(k)))
     q, k, v = (tensor.transpose(0, 1) for tensor in (q, k, v))
-    return F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True).transpose(0, 1)
+    return F.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=True).transpose(0, 1)
 
 
 def inputs(tree):
     torch.manual_seed(0)
-    return [torch.randn(len(tree.tokens), heads, WIDTH, requires_grad=True) for heads in (HEADS, GROUPS, GROUPS)]
+    return [
+        torch.randn(len(tree.tokens), *shape, requires_grad=True)
+        for shape in [(HEADS, WIDTH), (GROUPS, WIDTH), (GROUPS, VALUE_WIDTH)]
+    ]
 
 
 def attend(kernel, tree, window, q, k, v):
     pieces = [Piece.of(part, q.device) for part in kernel.split(tree.segments)]
-    return TreeAttention.apply(q, k, v, kernel, pieces, window)
+    return TreeAttention.apply(q, k, v, None, kernel, pieces, Scoring(SCALE, window), None)
 
 
 def assert_matches_sdpa(kernel, tree, window, like, tolerance):
@@ -68,21 +71,22 @@ def test_flash_attention_matches_sdpa(window, share):
 def flash_operators_on_cpu():
     """The two CUDA operators as documented, so that the dispatcher checks our arguments and pieces without a GPU."""
 
-    def varlen(q, k, v, query_bounds, key_bounds, most_queries, most_keys, dropout, causal, left, right):
+    def varlen(q, k, v, query_bounds, key_bounds, most_queries, most_keys, dropout, causal, left, right, scale):
+        assert q.shape[-1] == v.shape[-1]
         assert (query_bounds.dtype, dropout, causal, right) == (torch.int32, 0, True, 0)
         assert (query_bounds.diff().max(), key_bounds.diff().max()) == (most_queries, most_keys)
         spans = zip(pairwise(query_bounds), pairwise(key_bounds), strict=True)
-        return torch.cat([sdpa(q[a:b], k[c:d], v[c:d], left + 1) for (a, b), (c, d) in spans])
+        return torch.cat([sdpa(q[a:b], k[c:d], v[c:d], left + 1, scale) for (a, b), (c, d) in spans])
 
-    def forward(*arguments, window_size_left, window_size_right):
-        out = varlen(*arguments[:9], window_size_left, window_size_right)
+    def forward(*arguments, window_size_left, window_size_right, scale):
+        out = varlen(*arguments[:9], window_size_left, window_size_right, scale)
         return out, torch.tensor(1.0), torch.tensor(2.0), torch.tensor(3.0), torch.empty(0)
 
-    def backward(grad, q, k, v, out, logsumexp, *arguments, window_size_left, window_size_right):
+    def backward(grad, q, k, v, out, logsumexp, *arguments, window_size_left, window_size_right, scale):
         *arguments, rng_state, unused = arguments
         assert (logsumexp, rng_state, unused) == (1, 2, 3)
         again, pull = torch.func.vjp(
-            lambda *qkv: varlen(*qkv, *arguments, window_size_left, window_size_right), q, k, v
+            lambda *qkv: varlen(*qkv, *arguments, window_size_left, window_size_right, scale), q, k, v
         )
         torch.testing.assert_close(out, again)
         return pull(grad)
@@ -106,4 +110,4 @@ def test_gathered_keys_come_in_bounded_pieces_and_none_is_saved():
     saved = []
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda x: x):
         attend(Tiled(), tree, None, *inputs(tree))
-    assert sum(tensor.numel() for tensor in saved) == len(tree.tokens) * 2 * (HEADS + GROUPS) * WIDTH
+    assert sum(tensor.numel() for tensor in saved) == len(tree.tokens) * (HEADS + GROUPS) * (WIDTH + VALUE_WIDTH)

@@ -7,8 +7,6 @@ from safetensors.torch import load_file, save_file
 
 from megalign import UserError
 from megalign.bridge.checkpoint import INDEX, WEIGHTS, Checkpoint
-from megalign.bridge.families import check_layout, stage_layers
-from tests.models import tiny_config
 
 
 @pytest.fixture
@@ -24,6 +22,8 @@ def edit_json(path, **changes):
     ("changes", "message"),
     [
         ({"model_type": "mamba"}, "not supported: its type is mamba"),
+        ({"model_type": "qwen3_next"}, "its type is qwen3_next, and its recurrent layers"),
+        ({"model_type": ["llama"]}, "not supported: its type is"),
         ({"model_type": "own", "auto_map": {"AutoConfig": "code.Config"}}, "not supported: its type is own"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "it is a LlamaForSequenceClassification"),
         ({"quantization_config": {"quant_method": "gptq"}}, "quantised"),
@@ -81,13 +81,7 @@ def test_a_cut_model_needs_only_the_shards_of_its_layers(tiny, tmp_path):
         Checkpoint.open(folder).with_weights()
 
 
-def test_a_layout_that_does_not_divide_the_model_is_told_which_would():
-    config = tiny_config("llama", hidden_size=96, num_attention_heads=12, num_key_value_heads=6)
-    with pytest.raises(UserError, match=r"tp=4 does not divide .* these would: 1, 2, 3, 6$"):
-        check_layout(config, tp=4, pp=1)
-    with pytest.raises(UserError, match="1 to 5 would do"):
-        check_layout(config, tp=1, pp=6)
-
-
-def test_spare_layers_go_to_the_early_stages():
-    assert stage_layers(30, 4) == [8, 8, 7, 7]
+def test_a_key_that_a_family_ignores_is_ignored(folder):
+    before = Checkpoint.open(folder).architecture
+    edit_json(folder / "config.json", sliding_window=3, final_logit_softcapping=1.0, num_experts=4)
+    assert Checkpoint.open(folder).architecture == before

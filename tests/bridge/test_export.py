@@ -3,7 +3,6 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from megalign.bridge import export
-from megalign.bridge.checkpoint import Checkpoint
 from tests import reference
 from tests.models import EOS, FAMILIES, TEMPLATE
 from tests.ranks import engine_for, on_ranks
@@ -16,11 +15,13 @@ def load_and_save(folders, destination):
     for family, folder in folders.items():
         engine = engine_for(folder, LAYOUT)
         engine.save(destination / family)
-    return sum(parameter.numel() for parameter in engine._model.parameters())
+    return sum(slot.parameter.numel() for slot in engine._model.weights.slots)
 
 
 def test_every_family_comes_back_unchanged_and_no_rank_held_it_all(tiny, tmp_path):
-    folders = {family: tiny(family, shard="8KB", dtype=torch.bfloat16) for family in FAMILIES}
+    folders = {
+        family: tiny(family, shard="8KB", dtype=torch.bfloat16) for family in ["gpt_oss", "hy_v3", "mixtral", *FAMILIES]
+    }
     held = on_ranks(LAYOUT, load_and_save, folders, tmp_path)
     tokens = torch.arange(40)[None]
     for family, folder in folders.items():
@@ -36,11 +37,11 @@ def test_every_family_comes_back_unchanged_and_no_rank_held_it_all(tiny, tmp_pat
     assert max(held) < 0.35 * wanted.num_parameters()
 
 
-def test_an_export_that_fails_leaves_nothing(tiny, tmp_path):
+def test_an_export_that_fails_leaves_nothing(tmp_path):
     def weights():
         yield "first", torch.ones(3)
         raise OSError("no space left")
 
     with pytest.raises(OSError, match="no space"):
-        export.write_model(tmp_path / "model", Checkpoint.open(tiny()), weights(), torch.float32)
+        export.write_model(tmp_path / "model", weights(), print)
     assert not list(tmp_path.iterdir())

@@ -5,11 +5,13 @@ import sys
 from pathlib import Path
 
 import pytest
-from transformers import AutoTokenizer
+from transformers import AutoConfig, AutoTokenizer
 
+from benchmarks.plans import MODELS
 from megalign.cli.doctor import doctor
 from megalign.cli.main import main
 from megalign.platform.device import gpu_count
+from megalign.platform.kernels import absence
 from megalign.training import verify
 from tests.models import sums, write_rows
 from tests.ranks import on_ranks
@@ -47,6 +49,14 @@ def megalign(monkeypatch, capsys):
         ("reference=./absent", "model ./absent was not found"),
         ("parallel.pp=6", "1 to 5 would do"),
         ("parallel.tp=3", "these would: 1, 2"),
+        ("parallel.ep=2", "needs a model with experts"),
+        ("parallel.vpp=2", "needs a pipeline"),
+        ("moe.aux_loss=0.01", "needs a model with experts"),
+        ("lora.alpha=8", "set lora.rank"),
+        ("lora={rank: 4, targets: q_prj}", "the nearest is q_proj"),
+        ("checkpoint.best=eval/loss", "a metric of data.eval"),
+        ("checkpoint.start_from=old", "old is neither a checkpoint nor a run that has one"),
+        ("train.time_limit=soon", "such as 90m"),
         ("output=old", "output old belongs to another run (it has metrics.jsonl)"),
         ("output=bad.jsonl", "cannot write to output bad.jsonl"),
         ("output=null", "output is required"),
@@ -116,6 +126,7 @@ def test_doctor_names_the_versions_and_kernels(tmp_path):
     report = dict(line.split(None, 1) for line in (tmp_path / "report").read_text().splitlines())
     assert report["megatron-core"].startswith("0.21")
     assert "Adam" in report["optimizer"]
+    assert report["kernels.apex"] == (absence("apex") or "available")
     assert report["status"] == "ready"
 
 
@@ -143,13 +154,29 @@ def test_the_same_command_under_torchrun_gives_the_same_run(megalign, arguments,
     result = torchrun(*command, "output=torchrun")
     assert result.returncode == 0, result.stderr
     assert result.stdout.count("tp=1 pp=1 dp=2") == 1
+    assert result.stdout.count("kernels: ") == 1
     assert result.stdout.count("tokens/s") == result.stdout.count(" left") == 3
     assert megalign(*command, "parallel.dp=2")[0] == 0
     ours, theirs = ((tmp_path / run / "model" / "model.safetensors").read_bytes() for run in ("run", "torchrun"))
     assert ours == theirs
+    status, text, _ = megalign(*command, "parallel.dp=2")
+    assert (status, text.count("finished at step 3")) == (0, 1)
 
 
 def test_under_torchrun_a_mistake_is_shown_once(arguments):
     result = torchrun("train", *arguments, "train.stepz=3")
     assert result.returncode != 0
     assert result.stderr.count("unknown key train.stepz") == 1
+
+
+def test_plan_needs_only_a_config_and_exits_1_if_nothing_fits(megalign, tmp_path):
+    AutoConfig.for_model(**MODELS["Llama 3.1 8B"]).save_pretrained(tmp_path)
+    status, text, _ = megalign("plan", "dpo", f"model={tmp_path}", "data.max_length=2048", "--gpus", "16", "--top", "3")
+    assert (status, text.count("parallel.dp=")) == (0, 3)
+    assert "32 rows of 4,096 tokens" in text
+    status, _, error = megalign("plan", "sft", f"model={tmp_path}", "--gpus", "1", "--memory", "24")
+    assert status == 1
+    assert "no layout fits" in error
+    status, _, error = megalign("plan", "sft", f"model={tmp_path}", "parallel.tp=3", "--gpus", "6")
+    assert status == 2
+    assert "these would: 1, 2, 4, 8" in error

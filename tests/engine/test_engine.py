@@ -6,7 +6,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from megalign import Loss, NonFiniteError, Optim, Sample, UserError
+from megalign import Loss, Moe, NonFiniteError, Optim, Sample, UserError
 from megalign.data.sample import samples_of
 from tests import reference, strategies
 from tests.models import VOCABULARY, random_steps
@@ -22,7 +22,7 @@ def packed_logprobs(folder, layout, steps):
     return [[[out.logprobs.numpy() for out in engine.forward(groups)] for engine in engines] for groups in steps]
 
 
-@pytest.mark.parametrize("layout", [{}, {"tp": 2, "dp": 2}], ids=layout_name)
+@pytest.mark.parametrize("layout", [{}, {"tp": 2, "dp": 2}, {"cp": 3}], ids=layout_name)
 def test_packing_never_changes_a_samples_logprobs(layout, tiny):
     steps = []
 
@@ -120,7 +120,7 @@ def own_embedding_after_training(folder, layout):
     for groups in random_steps("sft"):
         engine.forward_backward(groups, nll)
         engine.step()
-    weight = engine._model.shared_embedding_or_output_weight()
+    weight = engine._model.chunks[0].shared_embedding_or_output_weight()
     return None if weight is None else weight.detach().cpu().numpy()
 
 
@@ -192,6 +192,8 @@ def misuse(folder, other):
         lambda: engine_for(folder, {"tp": 2}),
         lambda: engine_for(folder, {}, reference=other),
         lambda: engine_for(folder, {}, precision="fp16"),
+        lambda: engine.save(folder / "new", adapter=True),
+        lambda: engine_for(folder, {}, moe=Moe(aux_loss=0.1)),
     ]
     messages = []
     for call in calls:
@@ -211,9 +213,57 @@ def test_misuse_of_the_engine_is_named(tiny):
         "not 'old'",
         "call step()",
         "not empty",
-        "tp x pp must divide 1",
+        "tp x pp x cp must divide 1",
         "model_type is qwen3, not llama",
         "not 'fp16'",
+        "no adapter",
+        "needs a model with experts",
     ]
     for message, part in zip(on_ranks({}, misuse, tiny(), tiny("qwen3"))[0], wanted, strict=True):
         assert part in message
+
+
+def test_scored_tokens_that_all_lie_on_one_context_parallel_rank_give_the_gradient_of_one(tiny):
+    groups = [[Sample(np.arange(2, 162), np.arange(160) > 157)]]
+    ((metrics, gradients),) = on_ranks({"cp": 2}, one_step, tiny(), {"cp": 2}, groups, nll, [200])[0]
+    assert metrics["loss"] == pytest.approx(reference.train(tiny(), "sft", [groups])["losses"][0], rel=1e-5)
+    assert_sft_gradients(gradients, tiny(), groups)
+
+
+def passes_between_gradients_and_step(folder, layout):
+    engine = engine_for(folder, layout, optim=Optim(lr=reference.LR, weight_decay=0.1, clip=reference.CLIP))
+    losses, steps = [], random_steps("sft")
+    for groups in steps:
+        losses.append(engine.forward_backward(groups, nll)["loss"])
+        engine.forward(groups)
+        engine.step()
+    return losses, arrays(engine.hf_weights())
+
+
+def test_an_overlapped_gather_brings_every_update_whatever_runs_in_between(tiny):
+    wanted = reference.train(tiny("llama3"), "sft", random_steps("sft"))
+    for losses, weights in on_ranks({"dp": 2}, passes_between_gradients_and_step, tiny("llama3"), {"dp": 2}):
+        assert losses == pytest.approx(wanted["losses"], rel=1e-5)
+        for name, weight in weights.items():
+            np.testing.assert_allclose(weight, wanted["weights"][name], atol=1e-4)
+
+
+def every_count_of_microbatches(folder, layout, groups):
+    engine = engine_for(folder, layout, microbatch_tokens=1)
+    results = []
+    for count in range(1, len(groups) + 1):
+        results.append((engine.evaluate(groups[:count], nll), engine.forward_backward(groups[:count], nll)))
+        engine.step(0.0)
+    return results
+
+
+@pytest.mark.parametrize("layout", [{"pp": 2, "vpp": 3}, {"pp": 3, "vpp": 2}], ids=layout_name)
+def test_virtual_stages_take_any_number_of_rows(layout, tiny):
+    folder, groups = (
+        tiny(num_hidden_layers=7),
+        [[Sample(np.arange(n, 2 * n + 2), np.arange(n + 2) > 0)] for n in range(8)],
+    )
+    model = reference.load(folder)
+    for count, passes in enumerate(on_ranks(layout, every_count_of_microbatches, folder, layout, groups)[0], 1):
+        wanted = reference.sft_loss(model, None, groups[:count]).item()
+        assert [metrics["loss"] for metrics in passes] == pytest.approx([wanted] * 2, rel=1e-5)

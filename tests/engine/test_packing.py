@@ -29,17 +29,22 @@ def test_a_tree_stores_each_prefix_once_and_every_prediction_reads_its_own_prefi
     assert sorted(prefix_at) == list(range(len(tree.tokens)))
 
     prefixes = [tuple(sample.tokens[:end]) for sample in batch for end in range(1, len(sample.tokens) + 1)]
+    assert tree.uses.sum() == len(prefixes)
     stored = len(set(prefixes)) if share else len(prefixes)
     assert len(tree.tokens) == max(1, -(-stored // multiple)) * multiple
+    assert not tree.uses[stored:].any()
     for sample, unpack in zip(batch, tree.unpack, strict=True):
         found = [[*prefix_at[tree.sources[at]], tree.targets[at]] for at in unpack[: sample.scored]]
         assert found == [sample.tokens[: place + 1].tolist() for place in np.flatnonzero(sample.mask)]
         assert (unpack[sample.scored :] == len(tree.sources)).all()
 
 
-@given(groups, st.integers(1, 60), st.booleans(), st.integers(1, 4), st.integers(1, 3))
-def test_a_deal_holds_every_group_once_within_the_budget_and_equal_counts(step, budget, share, ranks, stages):
-    deal = Packer(budget, share, 0.01, ranks, stages).deal(step)
+@given(groups, st.integers(1, 60), st.booleans(), st.integers(1, 4), st.integers(1, 3), st.booleans())
+def test_a_deal_holds_every_group_once_within_the_budget_and_equal_counts(
+    step, budget, share, ranks, stages, interleaved
+):
+    deal = Packer(budget, share, 0.01, ranks, stages, interleaved).deal(step)
+    assert not interleaved or len(deal[0]) in range(2 * stages, 1000, stages)
     microbatches = [indices for rank in deal for indices in rank]
     assert sorted(index for indices in microbatches for index in indices) == list(range(len(step)))
     assert len(deal) == ranks

@@ -13,6 +13,7 @@ from megalign.recipes import RECIPES
 from tests import reference
 from tests.models import FAMILIES, random_steps
 from tests.ranks import arrays, engine_for, layout_name, on_ranks
+from tests.reference import distance
 
 
 class Case(NamedTuple):
@@ -44,10 +45,27 @@ SWITCHES = [
 OTHER_FAMILIES = [Case(method, family) for method in METHODS for family in FAMILIES if family != "llama"]
 MAIN = [*SWITCHES, *OTHER_FAMILIES, Case("dpo", other_reference=True), *(Case(m, precision="bf16") for m in METHODS)]
 BRIEF = [Case("sft"), Case("dpo", "qwen3", recompute=True)]
+DENSE = [
+    *BRIEF,
+    Case("dpo", budget=1),
+    Case("sft", "mistral", budget=4096, share=False),
+    Case("dpo", "qwen2", budget=4096),
+]
+SPARSE = [
+    Case("sft", "mixtral"),
+    Case("dpo", "qwen3_moe", recompute=True),
+    Case("dpo", "mixtral"),
+    Case("sft", "qwen3_moe"),
+]
 
 LAYOUTS = [
     *((layout, MAIN) for layout in ({}, {"dp": 2}, {"tp": 2}, {"pp": 2}, {"tp": 2, "pp": 2})),
     *((layout, BRIEF) for layout in ({"tp": 2, "sequence": False}, {"pp": 4}, {"tp": 2, "pp": 2, "dp": 2})),
+    ({"cp": 2}, [*DENSE, Case("sft", "gpt_oss"), Case("dpo", "deepseek_v3"), Case("sft", precision="bf16")]),
+    ({"pp": 2, "vpp": 2}, [*DENSE, Case("sft", "qwen3_moe"), Case("dpo", precision="bf16")]),
+    ({"dp": 2, "ep": 2}, [*SPARSE, Case("sft", "gpt_oss", budget=1), Case("dpo", "qwen3_moe", other_reference=True)]),
+    ({"tp": 2, "cp": 2, "ep": 2, "overlap": False}, SPARSE[1:3]),
+    ({"tp": 2, "pp": 2, "vpp": 2, "cp": 2, "ep": 2}, SPARSE[:2]),
 ]
 
 # Relative: the loss, the gradient's norm, each parameter's first gradient, and how far the weights have moved.
@@ -99,12 +117,8 @@ def trained(folders):
 
 @cache
 def expected(method, folder, frozen):
-    start = {name: parameter.detach().numpy() for name, parameter in reference.load(folder).named_parameters()}
-    return start, reference.train(folder, method, random_steps(method), frozen)
-
-
-def distance(found, wanted):
-    return np.linalg.norm(found - wanted) / np.linalg.norm(wanted)
+    wanted = reference.train(folder, method, random_steps(method), frozen)
+    return wanted["start"], wanted
 
 
 @pytest.mark.parametrize(
@@ -118,7 +132,7 @@ def distance(found, wanted):
 def test_three_steps_match_transformers(number, case, trained, folders, record_property):
     first, *others = (results[LAYOUTS[number][1].index(case)] for results in trained(number))
     start, wanted = expected(case.method, *folders(case))
-    assert first["gradients"].keys() == first["weights"].keys() == start.keys()
+    assert first["gradients"].keys() == start.keys() <= first["weights"].keys()
     worst = [
         *(np.abs(np.divide(first[key], wanted[key]) - 1).max() for key in ("losses", "norms")),
         np.max([distance(first["gradients"][name], wanted["gradients"][name]) for name in start]),

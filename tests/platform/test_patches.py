@@ -8,14 +8,17 @@ from pathlib import Path
 import pytest
 import torch
 
+from megalign import Lora
+from megalign.errors import MegalignError
 from megalign.platform import cpu
 from megalign.platform.device import CUDA
-from tests.ranks import on_ranks
+from tests.models import random_steps
+from tests.ranks import engine_for, on_ranks
 
 
 @pytest.mark.skipif(CUDA or bool(find_spec("transformer_engine")), reason="these patches are for a plain CPU install")
 def test_every_patch_is_still_needed(tiny, tmp_path):
-    command = [sys.executable, "-m", "tests.platform.without_each_patch", tiny(), tmp_path / "results.json"]
+    command = [sys.executable, "-m", "tests.platform.without_each_patch", tiny("mixtral"), tmp_path / "results.json"]
     subprocess.run(command, check=True, cwd=Path(__file__).parents[2], timeout=900)
     works_without = json.loads((tmp_path / "results.json").read_text())
     assert works_without.pop("nothing") is True
@@ -38,3 +41,15 @@ def test_torch_and_logging_are_left_alone_and_no_placeholder_stays():
     assert on_ranks({}, left_behind) == [
         (type(len).__name__, "torch.cuda", find_spec("fla") is not None, logging.WARNING)
     ]
+
+
+def adapt_only_the_queries_without_the_patch(folder):
+    engine = engine_for(folder, {"tp": 2}, lora=Lora(rank=2, targets=["q_proj"]))
+    kind = type(engine._model.chunks[0].decoder.layers[0].self_attention.linear_qkv)
+    kind._interleave_qkv = kind._interleave_qkv.__wrapped__
+    engine.forward(random_steps("sft")[0])
+
+
+def test_bridges_lora_still_needs_its_patch(tiny):
+    with pytest.raises(MegalignError, match="Sizes of tensors must match"):
+        on_ranks({"tp": 2}, adapt_only_the_queries_without_the_patch, tiny())

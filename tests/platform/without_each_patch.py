@@ -17,7 +17,7 @@ from megalign.platform import cpu, launch
 from tests.models import random_steps
 from tests.ranks import engine_for
 
-LAYOUT = {"pp": 2}
+LAYOUT = {"pp": 2, "dp": 2, "ep": 2}
 
 
 def step_without(skipped, folder):
@@ -55,5 +55,5 @@ if __name__ == "__main__":
     with mock.patch.object(cpu, "patch_megatron"):
         importlib.import_module("megalign.platform.adapt")
     for skipped in ["nothing", *(patch.__name__ for patch in cpu.PATCHES)]:
-        results[skipped] = works(2, step_without, skipped, sys.argv[1])
+        results[skipped] = works(4, step_without, skipped, sys.argv[1])
     Path(sys.argv[2]).write_text(json.dumps(results))

@@ -1,4 +1,3 @@
-import json
 import math
 import shutil
 
@@ -11,10 +10,11 @@ from transformers import AutoTokenizer
 
 from megalign import NonFiniteError, Sample, UserError
 from megalign.training.config import load_run
-from megalign.training.loop import train
 from megalign.training.run_folder import RunFolder
+from megalign.training.start import train
 from tests import reference
 from tests.models import sums, write_rows
+from tests.runs import metrics_of
 
 
 @pytest.fixture
@@ -25,10 +25,6 @@ def settings(tiny, tmp_path):
         return load_run(method, [*common, "parallel.pp=2", "parallel.dp=1", *arguments])
 
     return settings
-
-
-def metrics_of(folder):
-    return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
 
 
 def groups_of(folder, rows):
@@ -85,15 +81,15 @@ def test_a_non_finite_loss_ends_the_run_and_leaves_the_folder_free(settings, tin
     save_file(weights | {"model.norm.weight": torch.full((32,), torch.inf)}, broken / "model.safetensors")
     with pytest.raises(NonFiniteError, match="step 1: the loss is nan"):
         train(settings("sft", sums(4), f"model={broken}"))
-    assert not list((tmp_path / "run").iterdir())
+    assert RunFolder(settings("sft", sums(4))).earlier_run() is None
 
 
 def test_only_one_of_two_runs_gets_a_folder_and_other_files_stay(settings, tmp_path):
     (tmp_path / "run").mkdir()
     (tmp_path / "run" / "job.log").write_text("queued")
-    first, second = settings("sft", sums(1), "seed=1"), settings("sft", sums(1), "seed=2")
-    with RunFolder(first).claimed(first):
-        with pytest.raises(UserError, match="belongs to another run"), RunFolder(second).claimed(second):
-            pass
-        assert load_run(str(tmp_path / "run" / "config.yaml")) == first
+    run = settings("sft", sums(1))
+    with RunFolder(run).locked(), pytest.raises(UserError, match="in use by a run that is still going"):
+        train(run)
+    train(run)
+    assert load_run(str(tmp_path / "run" / "config.yaml")) == run
     assert (tmp_path / "run" / "job.log").read_text() == "queued"

@@ -31,6 +31,9 @@ class Display:
     def show(self, line: Mapping[str, float]) -> None:
         """`line` is one of `metrics.jsonl`."""
         step = int(line["step"])
+        if "skipped" in line:
+            self.say(f"step {step}/{self.steps}  skipped: its loss or gradient is not finite")
+            return
         if "loss" not in line:
             self.say(f"step {step}  " + "  ".join(f"{key} {value:.4f}" for key, value in line.items() if key != "step"))
             return

@@ -1,0 +1,64 @@
+"""Print the table of docs/models.md: `verify` on a tiny random model of each text-only architecture."""
+
+import tempfile
+from pathlib import Path
+
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers.utils import logging
+
+from megalign.bridge.families import FAMILIES, refusal
+from megalign.platform.launch import start_ranks
+from megalign.training.config import load_run
+from megalign.training.job import Job
+from megalign.training.plain import write_expected
+from megalign.training.verify import comparable, compare
+from tests.models import save_tiny, sums, write_rows
+
+LAYOUT = ["parallel.tp=2", "parallel.pp=2", "parallel.dp=1", "precision=fp32"]
+
+
+def bridge_architectures():
+    import megalign.platform.adapt  # noqa: F401
+
+    from megatron.bridge import AutoBridge
+
+    return [name for name in AutoBridge.list_supported_models() if name.endswith("ForCausalLM")]
+
+
+def compare_all(cases):
+    return [compare(*case) for case in cases]
+
+
+def verdicts(folder, families, *arguments):
+    """What `megalign verify dpo` does, with one launch of ranks for all the families."""
+    rows, cases = write_rows(folder / "rows.jsonl", sums(4, pairs=True)), []
+    for family in families:
+        model = save_tiny(folder / family, family)
+        job = comparable(Job.prepare(load_run("dpo", [f"model={model}", f"data.train={rows}", *LAYOUT, *arguments])))
+        write_expected(job, job.batch(1), folder / f"{family}.expected")
+        cases.append((job, job.batch(1), folder / f"{family}.expected"))
+    return dict(zip(families, start_ranks(job.ranks, compare_all, cases)[0], strict=True))
+
+
+def table(folder):
+    """Rows of architecture, `model_type`, the outcome and the worst gradient's difference."""
+    found, (listed,) = verdicts(folder, list(FAMILIES)), start_ranks(1, bridge_architectures)
+    types = {name.lower(): kind for kind, name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.items()}
+    names = {name.lower(): name for name in [*listed, *(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[kind] for kind in found)]}
+    rows = []
+    for key, name in sorted(names.items()):
+        kind = types.get(key, "")
+        if verdict := found.get(kind):
+            outcome, worst = "passes" if verdict.passed else "FAILS", max(c.difference for c in verdict.gradients)
+        else:
+            outcome, worst = f"refused: {refusal(kind) if kind else '`transformers` has no code for it'}", None
+        rows.append([name.removesuffix("ForCausalLM"), kind and f"`{kind}`", outcome, f"{worst:.0e}" if worst else ""])
+    return sorted(rows, key=lambda row: row[2].startswith("refused"))
+
+
+if __name__ == "__main__":
+    logging.disable_progress_bar()
+    with tempfile.TemporaryDirectory() as scratch:
+        print("| architecture | `model_type` | `verify` | worst gradient |\n|---|---|---|---|")
+        for row in table(Path(scratch)):
+            print(f"| {' | '.join(row)} |")

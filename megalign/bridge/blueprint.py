@@ -1,0 +1,55 @@
+"""All that decides what a rank builds. Everything here works without Megatron."""
+
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Self
+
+from megalign.bridge.adapters import Adapters
+from megalign.bridge.architecture import is_choice_bias
+from megalign.bridge.checkpoint import Checkpoint
+from megalign.bridge.layout import check_layout
+from megalign.bridge.settings import Kernels, Lora, Parallel
+from megalign.platform.device import resolve_precision
+from megalign.platform.kernels import KernelChoice, choose_kernels
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    checkpoint: Checkpoint
+    parallel: Parallel
+    precision: str
+    recompute: bool = False
+    lora: Lora = field(default_factory=Lora)
+    kernels: Kernels = field(default_factory=Kernels)
+    seed: int = 0
+    random_b: bool = False
+    """LoRA's B starts at 0, and so does the first gradient of its A. A check of gradients needs both to be random."""
+
+    @cached_property
+    def adapters(self) -> Adapters | None:
+        return Adapters.of(self.lora, self.checkpoint.architecture, self.seed, self.random_b)
+
+    @cached_property
+    def kernel_choice(self) -> KernelChoice:
+        return choose_kernels(self.precision, self.kernels.transformer_engine, self.kernels.apex)
+
+    @cached_property
+    def trained(self) -> dict[str, tuple[int, ...]]:
+        """The shape of each tensor that learns, by its Hugging Face name."""
+        shapes = self.checkpoint.architecture.shapes
+        if self.adapters:
+            return {
+                name: shape
+                for name, shape in {**shapes, **self.adapters.shapes}.items()
+                if name in self.adapters.trained
+            }
+        return {name: shape for name, shape in shapes.items() if not is_choice_bias(name)}
+
+    def checked(self) -> Self:
+        """With `precision` resolved, once the layout is known to fit the model and the kernels to be here."""
+        check_layout(self.checkpoint.architecture, self.parallel, self.adapters)
+        _ = self.kernel_choice
+        return replace(self, precision=resolve_precision(self.precision))
+
+    def with_weights(self) -> Self:
+        return replace(self, checkpoint=self.checkpoint.with_weights())

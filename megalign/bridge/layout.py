@@ -1,0 +1,66 @@
+"""What a parallel layout must divide in a model, and which layers each stage gets."""
+
+import math
+from itertools import accumulate, pairwise
+
+from megalign.bridge.adapters import Adapters
+from megalign.bridge.architecture import Architecture, layer_of
+from megalign.bridge.settings import Parallel
+from megalign.errors import UserError
+
+
+def padded_vocabulary(model: Architecture, tp: int) -> int:
+    """Each rank's rows are a multiple of 8, as a GPU's matrix units like them."""
+    return model.vocab_size + -model.vocab_size % (8 * tp if tp > 1 else 1)
+
+
+def divisors(*numbers: int) -> list[int]:
+    common = math.gcd(*numbers)
+    return [size for size in range(1, common + 1) if common % size == 0]
+
+
+def tp_sizes(model: Architecture) -> list[int]:
+    """Experts are never split, but those that all tokens share are, like any MLP."""
+    return divisors(model.key_value_heads, model.mlp_width, model.experts.shared_width if model.experts else 0)
+
+
+def check_layout(model: Architecture, parallel: Parallel, adapters: Adapters | None = None) -> None:
+    tp, pp, vpp, ep, layers = parallel.tp, parallel.pp, parallel.vpp, parallel.ep, len(model.layers)
+    if tp not in (fitting := tp_sizes(model)):
+        raise UserError(
+            f"parallel.tp={tp} does not divide this model ({model.heads} attention heads in {model.key_value_heads} "
+            f"key-value groups, and its MLP's width); these would: {', '.join(map(str, fitting))}"
+        )
+    if pp > layers:
+        raise UserError(f"parallel.pp={pp} is more than this model's {layers} layers; 1 to {layers} would do")
+    if vpp > 1 and pp == 1:
+        raise UserError(f"parallel.vpp={vpp} needs a pipeline: set parallel.pp above 1")
+    if pp * vpp > layers:
+        raise UserError(
+            f"parallel.vpp={vpp} makes {pp * vpp} stages of {layers} layers; at most {layers // pp} would do"
+        )
+    if ep > 1 and not model.experts:
+        raise UserError(f"parallel.ep={ep} needs a model with experts, and this one has none")
+    if model.experts and ep not in (fitting := divisors(count := model.experts.count)):
+        raise UserError(
+            f"parallel.ep={ep} does not divide {count} experts; these would: {', '.join(map(str, fitting))}"
+        )
+    if model.experts and tp > 1 and not parallel.sequence:
+        raise UserError("parallel.sequence=false: under tp, a model with experts needs sequence parallelism")
+    if adapters is None:
+        return
+    if adapters.rank % tp:
+        raise UserError(f"lora.rank={adapters.rank} must be a multiple of parallel.tp={tp}")
+    adapted = {layer_of(name) for name in adapters.targets}
+    for stage in stage_layers(layers, pp * vpp):
+        if adapted.isdisjoint(stage):
+            raise UserError(f"lora.targets leaves the stage of layers {stage[0]} to {stage[-1]} with nothing to train")
+
+
+def stage_layers(layers: int, stages: int) -> list[range]:
+    """The layers of each stage. The last one, which also runs the head, never gets a spare layer.
+
+    With virtual stages, pipeline rank `r` holds stages `r`, `r + pp` and so on.
+    """
+    counts = [layers // stages + (stage < layers % stages) for stage in range(stages)]
+    return [range(*ends) for ends in pairwise(accumulate(counts, initial=0))]

@@ -1,0 +1,58 @@
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from megalign.cli.arguments import Overrides, Source
+from megalign.errors import MegalignError, UserError
+
+if TYPE_CHECKING:
+    from megalign.training.cost import Cost
+
+GIB = 2**30
+MOST_GPUS = 2**17
+HEADINGS = ["settings", "weights", "gradients", "optimizer", "activations", "total", "bubble", "traffic"]
+
+
+def plan(
+    source: Source,
+    gpus: Annotated[int, typer.Option(min=1, max=MOST_GPUS, help="GPUs in all.")],
+    overrides: Overrides = None,
+    memory: Annotated[float, typer.Option(help="GiB in each GPU.")] = 80,
+    gpus_per_node: Annotated[int, typer.Option(min=1, help="GPUs with a fast link between them.")] = 8,
+    top: Annotated[int, typer.Option(min=1, help="Layouts to show.")] = 5,
+) -> None:
+    """List the layouts that fit, best first. Needs only the model's config. Exits 1 if none does."""
+    from megalign.training.config import load_run
+
+    run = load_run(source, overrides or [], needs_data=False)
+    if not 0 < memory < 1e6:
+        raise UserError(f"--memory is a GPU's memory in GiB, such as 80, not {memory}")
+
+    from megalign.bridge.checkpoint import Checkpoint
+    from megalign.training.plan import USABLE, Cluster, Search
+
+    search = Search(run, Checkpoint.open(run.model).architecture, Cluster(gpus, memory * GIB, gpus_per_node))
+    costs = search.costs()
+    precision = "bf16" if run.precision == "auto" else run.precision
+    print(f"{run.method} of {run.model} in {precision} on {gpus} GPUs of {memory:g} GiB, {USABLE:.0%} of it usable")
+    print(f"a step is {run.train.batch_size} rows of {search.row_tokens:,} tokens (train.batch_size, data.max_length)")
+    fitting = search.fitting(costs, top)
+    rows = [HEADINGS, *map(row, fitting or [min(costs, key=lambda cost: cost.fullest.total)])]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for first, *figures, last in rows:
+        print(first.ljust(widths[0]), *map(str.rjust, figures, widths[1:]), last, sep="  ")
+    print("These are estimates: GiB on the fullest rank, and GiB that a rank sends in a step.")
+    if not fitting:
+        raise MegalignError(
+            "no layout fits, and the one above is the smallest: try more GPUs, shorter rows or lora.rank"
+        )
+
+
+def row(cost: "Cost") -> list[str]:
+    sizes = {key: getattr(cost.parallel, key) for key in ("tp", "pp", "vpp", "cp", "ep", "dp")}
+    settings = [f"parallel.{key}={size}" for key, size in sizes.items() if size > 1 or key == "dp"]
+    settings += ["train.recompute=true"] * cost.recompute + ["optim.offload=true"] * cost.offload
+    memory = cost.fullest
+    parts = memory.weights, memory.gradients, memory.optimizer, memory.activations, memory.total
+    traffic = ", ".join(f"{kind} {size / GIB:,.1f}" for kind, size in cost.traffic.items() if size)
+    return [" ".join(settings), *(f"{part / GIB:.1f}" for part in parts), f"{cost.bubble:.0%}", traffic or "none"]

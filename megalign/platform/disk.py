@@ -1,0 +1,39 @@
+"""Files that survive a crash, and show when they have not."""
+
+import os
+import zlib
+from pathlib import Path
+
+
+def flush(path: Path) -> None:
+    """Wait until a file, or a folder's list of files, is on the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def publish(partial: Path, final: Path) -> None:
+    """Rename a file or folder once all of it is on the disk, so that even a power cut leaves it whole or absent."""
+    for path in [*partial.rglob("*"), partial]:
+        flush(path)
+    partial.rename(final)
+    flush(final.parent)
+
+
+def write_whole(path: Path, content: bytes) -> None:
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        partial.write_bytes(content)
+        publish(partial, path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def checksum(path: Path) -> int:
+    total = 0
+    with path.open("rb") as file:
+        while block := file.read(2**24):
+            total = zlib.crc32(block, total)
+    return total

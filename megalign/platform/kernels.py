@@ -1,0 +1,50 @@
+"""Which of NVIDIA's optional kernels are here, and which a run uses."""
+
+from dataclasses import dataclass
+from importlib.util import find_spec
+from typing import Literal
+
+import torch
+
+from megalign.errors import UserError
+from megalign.platform.device import CUDA, resolve_precision
+
+# PyPI's `apex` is another project, so look for the extension that NVIDIA's builds.
+MODULES = {"transformer_engine": "transformer_engine", "apex": "fused_weight_gradient_mlp_cuda"}
+TITLES = {"transformer_engine": "Transformer Engine", "apex": "NVIDIA Apex"}
+
+
+@dataclass(frozen=True)
+class KernelChoice:
+    transformer_engine: bool = False
+    apex: bool = False
+
+    def describe(self) -> str:
+        layers = "Transformer Engine's" if self.transformer_engine else "Megatron-Core's own"
+        sums = "Apex's fused kernel" if self.apex else "PyTorch"
+        return f"{layers} linear layers; weight gradients summed by {sums}"
+
+
+def absence(package: str) -> str | None:
+    """Why a package cannot be used here, if it cannot."""
+    if not CUDA:
+        return f"{TITLES[package]} needs a GPU, and there is none"
+    return None if find_spec(MODULES[package]) else f"{TITLES[package]} is not installed"
+
+
+def choose_kernels(
+    precision: str, transformer_engine: bool | Literal["auto"] = "auto", apex: bool | Literal["auto"] = "auto"
+) -> KernelChoice:
+    precision = resolve_precision(precision)
+    for package, wanted in [("transformer_engine", transformer_engine), ("apex", apex)]:
+        if wanted is True and (reason := absence(package)):
+            raise UserError(f"kernels.{package}=true: {reason}")
+    if precision == "fp8":
+        if reason := absence("transformer_engine") if transformer_engine else "kernels.transformer_engine is false":
+            raise UserError(f"precision=fp8 runs on Transformer Engine: {reason}")
+        if torch.cuda.get_device_capability() < (8, 9):
+            raise UserError("precision=fp8 needs an Ada, Hopper or later GPU")
+    if transformer_engine == "auto":
+        # It multiplies fp32 matrices in TF32, which is not what someone who asks for fp32 wants.
+        transformer_engine = precision != "fp32" and not absence("transformer_engine")
+    return KernelChoice(transformer_engine, not absence("apex") if apex == "auto" else apex)

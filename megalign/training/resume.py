@@ -1,0 +1,127 @@
+"""Whether a command may go on with a stored run, and from which checkpoint."""
+
+import os
+from collections.abc import Callable
+from fnmatch import fnmatchcase
+from typing import Any
+
+from megalign.errors import UserError
+from megalign.platform import ranks
+from megalign.training.config import dump_run, parse_run
+from megalign.training.job import Job
+from megalign.training.run_folder import RunFolder, unused
+from megalign.training.saved import DamagedError, Saved, find, steps_in
+from megalign.training.settings import Run
+
+MAY_CHANGE = [
+    "output",
+    "precision",
+    "trust_remote_code",
+    "train.steps",
+    "train.epochs",
+    "train.microbatch_tokens",
+    "train.share_prefixes",
+    "train.recompute",
+    "train.eval_every",
+    "train.skip_non_finite",
+    "train.time_limit",
+    "optim.*",
+    "parallel.*",
+    "checkpoint.*",
+    "kernels.*",
+]
+PATHS = ("model", "reference", "output", "data.train", "data.eval")
+
+
+def _flat(run: Run) -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for name, value in dump_run(run).items():
+        flat |= {f"{name}.{key}": each for key, each in value.items()} if isinstance(value, dict) else {name: value}
+    return flat
+
+
+def _same(key: str, first: Any, second: Any) -> bool:
+    if key in PATHS and isinstance(first, str) and isinstance(second, str):
+        return os.path.realpath(first) == os.path.realpath(second)
+    return bool(first == second)
+
+
+def changes(before: Run, run: Run, fork: bool = False) -> list[str]:
+    """The settings that differ. One that a run cannot go on under is refused."""
+    allowed = MAY_CHANGE + ["seed", "moe.*", "lora.dropout", f"{run.method}.*"] * fork
+    old, new = _flat(before), _flat(run)
+    changed = {key: f"{key}: {old.get(key)} -> {new[key]}" for key in new if not _same(key, old.get(key), new[key])}
+    if refused := [text for key, text in changed.items() if not any(fnmatchcase(key, each) for each in allowed)]:
+        start = f"cannot fork {run.checkpoint.start_from}" if fork else f"cannot resume the run in {run.output}"
+        advice = "export it, and give that as model" if fork else "choose another output"
+        raise UserError(f"{start} with {'; '.join(refused)}. Set it back, or {advice}")
+    return list(changed.values())
+
+
+def check_before_loading(run: Run, folder: RunFolder) -> None:
+    """All that can be refused from the settings alone."""
+    if before := folder.earlier_run():
+        changes(before, run)
+    if run.checkpoint.start_from and not steps_in(folder.checkpoints) and not folder.model.exists():
+        changes(parse_run(find(run.checkpoint.start_from).index.settings), run, fork=True)
+
+
+def check_start(job: Job, folder: RunFolder) -> bool:
+    """Refuse a job that cannot go on from what is stored, and say what has changed. False if it has nothing to do."""
+    run, before, finished = job.run, folder.earlier_run(), folder.finished_step()
+    saved = next((saved for saved in map(_readable, steps_in(folder.checkpoints).values()) if saved), None)
+    fork = bool(run.checkpoint.start_from) and not steps_in(folder.checkpoints) and finished is None
+    if fork:
+        saved = find(str(run.checkpoint.start_from))
+    if saved:
+        before = parse_run(saved.index.settings) if fork or not before else before
+        _check_contents(job, saved)
+    for change in changes(before, run, fork) if before else []:
+        print(f"changed {change}", flush=True)
+    reached = finished or (saved.index.progress.step if saved else 0)
+    if job.steps < reached:
+        raise UserError(f"these settings make {job.steps} steps, but the run has taken {reached} already")
+    if finished == job.steps:
+        print(f"this run finished at step {finished}, so nothing was trained; its model is {folder.model}", flush=True)
+    elif finished is not None and finished not in steps_in(folder.checkpoints):
+        raise UserError(f"the run in {folder.path} kept no checkpoint of its last step; start a new one from its model")
+    return finished != job.steps
+
+
+def _readable(path: Any) -> Saved | None:
+    try:
+        return Saved.open(path)
+    except DamagedError:
+        return None
+
+
+def _check_contents(job: Job, saved: Saved) -> None:
+    files = {"data.train": job.train.path, "model": job.run.model, "reference": job.run.reference}
+    files |= {f"data.{name.replace('/', '.', 1)}": data.path for name, data in job.evals.items()}
+    for key, fingerprint in job.fingerprints.items():
+        if saved.index.fingerprints.get(key) != fingerprint:
+            cause = "its rows, or the tokens that the model makes of them," if key.startswith("data") else "its weights"
+            raise UserError(f"{key}: {files[key]} has changed since {saved.path} was saved: {cause} differ")
+
+
+def choose_checkpoint(run: Run, folder: RunFolder, say: Callable[[str], None]) -> Saved | None:
+    """The newest sound one, or else the one to fork. All ranks call it, and share the reading."""
+    own = ranks.gather(list(steps_in(folder.checkpoints).values()))[0]
+    candidates = own or ([find(run.checkpoint.start_from).path] if run.checkpoint.start_from else [])
+    damaged: list[str] = []
+    for path in candidates:
+        try:
+            saved = Saved.open(path)
+            damage = saved.damage(ranks.rank(), ranks.world_size())
+        except DamagedError as error:
+            damage = str(error)
+        if damage := next(filter(None, ranks.gather(damage)), None):
+            damaged.append(damage)
+            continue
+        for bad, reason in zip(candidates, damaged, strict=False) if ranks.rank() == 0 else []:
+            with folder.writing():
+                say(f"warning: {reason}; it is now {bad.rename(unused(bad.with_suffix('.damaged'))).name}")
+        return saved
+    if damaged:
+        raise UserError(f"{'; '.join(damaged)}. There is no earlier checkpoint to go on from")
+    return None

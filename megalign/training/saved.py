@@ -1,0 +1,111 @@
+"""A checkpoint's folder: its index, and whether its files are what the index says. None of this needs Megatron."""
+
+import json
+import re
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import BaseModel, ValidationError
+
+from megalign.errors import UserError, first_line
+from megalign.platform.disk import checksum, write_whole
+
+FORMAT = 1
+INDEX = "checkpoint.json"
+DESCRIPTION = "description"
+"""The folder of the model's config and tokenizer."""
+
+
+class DamagedError(UserError):
+    """A checkpoint's index cannot be read."""
+
+
+class Best(BaseModel):
+    metric: str
+    step: int
+    value: float
+
+
+class Progress(BaseModel):
+    """Where a run is. The rows, the learning rate and every random number are functions of it and the settings."""
+
+    step: int = 0
+    skipped: int = 0
+    lines: int = 0
+    """Of `metrics.jsonl`."""
+    evaluated: int = -1
+    """The last step whose evaluation is complete."""
+    eval_rows: dict[str, int] = {}
+    """Of an evaluation that is under way: the rows done in each set, and below, their shares of each metric."""
+    eval_sums: dict[str, float] = {}
+    best: Best | None = None
+
+
+class Index(BaseModel):
+    progress: Progress
+    settings: dict[str, Any]
+    fingerprints: dict[str, str]
+    save_seconds: float
+    recipe: str
+    """The file of the recipe's state."""
+    files: dict[str, int]
+    """The CRC-32 of each."""
+
+
+@dataclass(frozen=True)
+class Saved:
+    path: Path
+    index: Index
+
+    @classmethod
+    def open(cls, path: Path) -> Self:
+        try:
+            stored = json.loads((path / INDEX).read_bytes())
+            if stored["format"] > FORMAT:
+                raise UserError(f"checkpoint {path} has format {stored['format']}; upgrade megalign to read it")
+            if _checksum_of(stored["index"]) != stored["checksum"]:
+                raise ValueError("its checksum is wrong")
+            return cls(path, Index.model_validate(stored["index"]))
+        except (OSError, ValueError, KeyError, TypeError, ValidationError) as error:
+            reason = getattr(error, "strerror", None) or first_line(error)
+            raise DamagedError(f"checkpoint {path} is damaged: cannot read {INDEX} ({reason})") from error
+
+    def write_index(self) -> None:
+        index = self.index.model_dump()
+        stored = {"format": FORMAT, "checksum": _checksum_of(index), "index": index}
+        write_whole(self.path / INDEX, json.dumps(stored, indent=1).encode())
+
+    def damage(self, rank: int = 0, ranks: int = 1) -> str | None:
+        """What is wrong in one rank's share of the files, if anything."""
+        for name, wanted in sorted(self.index.files.items())[rank::ranks]:
+            path = self.path / name
+            if ".." in Path(name).parts or Path(name).is_absolute() or not path.is_file():
+                return f"checkpoint {self.path} is damaged: {name} is missing"
+            if checksum(path) != wanted:
+                return f"checkpoint {self.path} is damaged: {name} is not as it was written"
+        return None
+
+
+def _checksum_of(index: object) -> int:
+    return zlib.crc32(json.dumps(index, sort_keys=True).encode())
+
+
+def steps_in(folder: Path) -> dict[int, Path]:
+    """The complete checkpoints of a `checkpoints` folder, newest first."""
+    found = {int(match[1]): path for path in folder.glob("step_*") if (match := re.fullmatch(r"step_(\d+)", path.name))}
+    return dict(sorted(found.items(), reverse=True))
+
+
+def find(name: str) -> Saved:
+    """A checkpoint, or the newest one of a run."""
+    path = Path(name).expanduser()
+    if not path.is_dir():
+        raise UserError(f"checkpoint {name} was not found: there is no such folder")
+    if newest := next(iter((steps_in(path / "checkpoints") or steps_in(path)).values()), None):
+        return Saved.open(newest)
+    if not (path / INDEX).exists() and not path.resolve().name.startswith("step_"):
+        hint = f"; its finished model is {path / 'model'}" if (path / "model").is_dir() else ""
+        raise UserError(f"{name} is neither a checkpoint nor a run that has one{hint}")
+    return Saved.open(path.resolve())

@@ -1,0 +1,125 @@
+"""Write a run's checkpoints while it trains."""
+
+import math
+import shutil
+import threading
+import time
+import zlib
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from safetensors.numpy import load_file, save
+
+from megalign.errors import UserError
+from megalign.platform import ranks
+from megalign.platform.disk import checksum, flush, publish, write_whole
+from megalign.recipes.recipe import Recipe
+from megalign.training.config import dump_run
+from megalign.training.job import Job
+from megalign.training.run_folder import RunFolder
+from megalign.training.saved import DESCRIPTION, Index, Progress, Saved
+
+if TYPE_CHECKING:
+    from megalign.engine.engine import Engine
+
+GUESSED_BYTES_A_SECOND = 100e6
+
+
+class Saver:
+    """Every rank makes the same calls. One save is under way at most, and its failure is raised on all ranks."""
+
+    def __init__(self, job: Job, folder: RunFolder, engine: "Engine", recipe: Recipe) -> None:
+        self.job, self.folder, self.engine, self.recipe = job, folder, engine, recipe
+        self.saved: Progress | None = None
+        self.thread: threading.Thread | None = None
+        self.failure: Exception | None = None
+        size = 12 * sum(map(math.prod, job.blueprint.trained.values()))
+        self.seconds = 1 + size / job.ranks / GUESSED_BYTES_A_SECOND
+        """How long the last save took, from start to end. Until there has been one, a guess."""
+
+    def restore(self, saved: Saved) -> Progress:
+        progress = saved.index.progress.model_copy(deep=True)
+        self.engine._restore(saved.path, progress.step - progress.skipped)
+        self.recipe.restore(load_file(saved.path / saved.index.recipe))
+        self.seconds = saved.index.save_seconds
+        if saved.path.parent == self.folder.checkpoints:
+            self.saved = saved.index.progress
+        else:
+            progress.lines, progress.best, progress.evaluated = 0, None, -1
+        if progress.best and progress.best.metric != self.job.run.checkpoint.best:
+            progress.best = None
+        return progress
+
+    def start(self, progress: Progress) -> None:
+        """Returns once the state is copied; the writing goes on."""
+        if progress == self.saved:
+            return
+        self.wait()
+        started, recipe = time.monotonic(), save(self.recipe.state()) if ranks.rank() == 0 else b""
+        same_weights = self.saved is not None and self.saved.step == progress.step
+        snapshot = None if same_weights else self.engine._snapshot()
+        self.saved = progress = progress.model_copy(deep=True)
+        self.thread = threading.Thread(target=self._write, args=(progress, recipe, snapshot, started), daemon=True)
+        self.thread.start()
+
+    def wait(self) -> None:
+        if self.thread is None or self.saved is None:
+            return
+        self.thread.join()
+        self.thread = None
+        if failure := next(filter(None, ranks.gather(self.failure)), None):
+            if not isinstance(failure, OSError | UserError):
+                raise failure
+            if ranks.rank() == 0:
+                shutil.rmtree(self._partial(self.saved.step), ignore_errors=True)
+            ranks.gather(None)
+            raise UserError(
+                f"cannot save step {self.saved.step} in {self.folder.checkpoints}: "
+                f"{getattr(failure, 'strerror', None) or failure}. Earlier checkpoints are whole, and the same command "
+                "goes on from the last one"
+            )
+
+    def _partial(self, step: int) -> Path:
+        return self.folder.checkpoints / f".step_{step}.partial"
+
+    def _write(self, progress: Progress, recipe: bytes, snapshot: Any, started: float) -> None:
+        partial, final = self._partial(progress.step), self.folder.checkpoints / f"step_{progress.step}"
+        try:
+            files = snapshot.write(partial) if snapshot else {}
+            if ranks.rank() == 0:
+                if self.folder.metrics.exists():
+                    flush(self.folder.metrics)
+                if snapshot:
+                    self.engine._describe(partial / DESCRIPTION)
+                    files |= {
+                        str(path.relative_to(partial)): checksum(path) for path in partial.glob("*/*") if path.is_file()
+                    }
+                    self._index(partial, progress, recipe, files, time.monotonic() - started)
+                    publish(partial, final)
+                else:
+                    self._amend(Saved.open(final), progress, recipe)
+                self.folder.prune(max(1, self.job.run.checkpoint.keep), progress)
+            if snapshot:
+                self.seconds = time.monotonic() - started
+        except Exception as error:
+            self.failure = error
+
+    def _amend(self, saved: Saved, progress: Progress, recipe: bytes) -> None:
+        """The weights are saved, but an evaluation has gone on since. The new index replaces the old in one move."""
+        files = {name: crc for name, crc in saved.index.files.items() if name != saved.index.recipe}
+        if self._index(saved.path, progress, recipe, files, saved.index.save_seconds).recipe != saved.index.recipe:
+            (saved.path / saved.index.recipe).unlink()
+
+    def _index(self, folder: Path, progress: Progress, recipe: bytes, files: dict[str, int], seconds: float) -> Index:
+        name = f"recipe-{zlib.crc32(recipe):08x}.safetensors"
+        write_whole(folder / name, recipe)
+        index = Index(
+            progress=progress,
+            settings=dump_run(self.job.run),
+            fingerprints=self.job.fingerprints,
+            save_seconds=seconds,
+            recipe=name,
+            files=files | {name: zlib.crc32(recipe)},
+        )
+        Saved(folder, index).write_index()
+        return index

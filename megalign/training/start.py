@@ -1,0 +1,60 @@
+"""From a run's settings to its ranks: every check that can come first, then the lock, then the loop."""
+
+import time
+from contextlib import ExitStack
+
+from megalign.errors import OutOfMemoryError, first_line
+from megalign.platform import ranks, signals
+from megalign.platform.device import is_out_of_memory
+from megalign.platform.launch import run_on_ranks
+from megalign.training import fit, resume
+from megalign.training.display import Display
+from megalign.training.job import Job
+from megalign.training.loop import Loop
+from megalign.training.run_folder import RunFolder
+from megalign.training.settings import Run
+
+
+def train(run: Run, started: float | None = None) -> None:
+    """`train.time_limit` counts from `started`, by default now."""
+    deadline = run.train.time_limit and (started or time.time()) + run.train.time_limit
+    folder, leads = RunFolder(run), ranks.rank() == 0
+    with ExitStack() as stack:
+        # A folder that no run has used is left as it is until all the checks have passed.
+        locked = leads and folder.lock.exists()
+        if locked:
+            stack.enter_context(folder.locked())
+        if leads:
+            resume.check_before_loading(run, folder)
+        job = Job.prepare(run)
+        if leads and not locked:
+            stack.enter_context(folder.locked())
+        if not ranks.from_leader(leads and _begin(job, folder)):
+            return
+        stack.enter_context(signals.listening())
+        try:
+            run_on_ranks(job.ranks, train_rank, job, folder, deadline)
+        except OutOfMemoryError as error:
+            raise OutOfMemoryError(f"{error}\n{fit.advice(job)}") from None
+
+
+def _begin(job: Job, folder: RunFolder) -> bool:
+    """Say what will run. False if the run has finished already."""
+    sets = "".join(f"\n{name}: {data.summary()}" for name, data in {"train": job.train, **job.evals}.items())
+    print(f"{job.describe()}\nkernels: {job.blueprint.kernel_choice.describe()}{sets}", flush=True)
+    if not resume.check_start(job, folder):
+        return False
+    if warning := fit.warning(job):
+        print(warning, flush=True)
+    folder.write_config(job.run)
+    return True
+
+
+def train_rank(job: Job, folder: RunFolder, deadline: float | None) -> None:
+    try:
+        with Display(job.steps, quiet=ranks.rank() > 0) as display:
+            Loop(job, folder, display, deadline).run()
+    except (RuntimeError, MemoryError) as error:
+        if is_out_of_memory(error):
+            raise OutOfMemoryError(f"rank {ranks.rank()} ran out of memory: {first_line(error)}") from None
+        raise

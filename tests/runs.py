@@ -1,0 +1,52 @@
+"""Train inside ranks, several runs a launch, and read what they leave."""
+
+import io
+import json
+import os
+import signal
+from contextlib import redirect_stdout
+from unittest import mock
+
+from megalign.errors import MegalignError
+from megalign.platform import ranks
+from megalign.training.loop import Loop
+from megalign.training.start import train
+
+
+def metrics_of(folder):
+    return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+
+
+def results_of(folder):
+    """All that a run leaves that does not depend on the clock."""
+    lines = [{key: value for key, value in line.items() if key != "seconds"} for line in metrics_of(folder)]
+    return lines, {path.name: path.read_bytes() for path in (folder / "model").glob("*.safetensors")}
+
+
+def steps_saved(folder):
+    return sorted(int(path.name[5:]) for path in (folder / "checkpoints").glob("step_*") if not path.suffix)
+
+
+def said(run, stop_when=None, number=signal.SIGUSR1):
+    """What the run prints, and its error if it has one. The last rank gets a signal once `stop_when(loop)` holds."""
+    pause = Loop._pause
+
+    def signal_then_pause(loop):
+        if stop_when and stop_when(loop) and ranks.rank() == ranks.world_size() - 1:
+            os.kill(os.getpid(), number)
+        pause(loop)
+
+    with redirect_stdout(io.StringIO()) as text, mock.patch.object(Loop, "_pause", signal_then_pause):
+        try:
+            train(run)
+        except MegalignError as error:
+            print(f"error: {error}")
+    return text.getvalue()
+
+
+def train_all(runs, stops=None):
+    """`stops` has, for each run, the step after which it is interrupted."""
+    stops = stops or [None] * len(runs)
+    return [
+        said(run, lambda loop, stop=stop: loop.progress.step == stop) for run, stop in zip(runs, stops, strict=True)
+    ]

@@ -1,0 +1,73 @@
+from unittest import mock
+
+import pytest
+import torch
+from transformers import AutoConfig
+
+from benchmarks.plans import MODELS
+from megalign import Parallel
+from megalign.bridge.architecture import read_architecture
+from megalign.training import fit
+from megalign.training.config import load_run
+from megalign.training.cost import Cost, Workload
+from megalign.training.job import Job
+from megalign.training.plan import Cluster, Search
+from tests.ranks import on_ranks
+from tests.runs import said
+
+WEIGHTS = 8_030_261_248
+"""In Llama 3.1 8B, as published."""
+
+
+@pytest.fixture(scope="module")
+def llama():
+    return read_architecture(AutoConfig.for_model(**MODELS["Llama 3.1 8B"]))
+
+
+def test_bytes_bubble_and_traffic_are_those_of_the_textbook(llama):
+    work = Workload(llama, None, element=2, reference=False, on_gpu=True)
+    replicas = Cost(work, Parallel(dp=8), 4096, 4)
+    memory = replicas.fullest
+    assert (memory.weights, memory.gradients, memory.optimizer) == (2 * WEIGHTS, 4 * WEIGHTS, 12 * WEIGHTS / 8)
+    assert Cost(work, Parallel(dp=8), 4096, 4, offload=True).fullest.optimizer == 0
+    assert replicas.traffic == {"dp": 6 * WEIGHTS * 7 / 8, "tp": 0, "cp": 0, "ep": 0, "pp": 0}
+    assert [Cost(work, Parallel(pp=4, vpp=vpp, dp=1), 4096, 12).bubble for vpp in (1, 2)] == [3 / 15, 3 / 27]
+    assert Cost(work, Parallel(pp=4, dp=1), 4096, 12).traffic["pp"] == 2 * 12 * 4096 * 4096 * 2
+
+
+def test_the_layouts_fit_come_best_first_and_keep_what_the_user_set(llama):
+    def best(gib, *arguments):
+        search = Search(load_run("sft", ["model=m", *arguments], needs_data=False), llama, Cluster(8, gib * 2**30, 8))
+        found = search.fitting(search.costs(), 100)
+        assert all(cost.fullest.total <= 0.9 * gib * 2**30 for cost in found)
+        order = [(cost.offload, search.seconds(cost)) for cost in found]
+        assert order == sorted(order)
+        return found
+
+    assert best(1000)[0].parallel == Parallel(dp=8)
+    assert 0 < len(best(40)) < len(best(1000))
+    assert best(8) == []
+    assert {(cost.parallel.tp, cost.recompute) for cost in best(80, "parallel.tp=4", "train.recompute=true")} == {
+        (4, True)
+    }
+
+
+def test_a_layout_that_cannot_fit_gets_a_warning_with_the_settings_that_help(run_in, monkeypatch):
+    job = Job.prepare(run_in("run"))
+    assert fit.warning(job) is None
+    monkeypatch.setattr(fit, "memory_bytes", lambda: 100_000)
+    assert all(part in fit.warning(job) for part in ["not expected to fit", "train.recompute=true", "lora.rank"])
+
+
+def ask_for_too_much(run):
+    from megalign.platform.device import device
+
+    with mock.patch("megalign.Engine.step", lambda *_: torch.empty(2**60, dtype=torch.uint8, device=device())):
+        return said(run)
+
+
+def test_running_out_of_memory_names_the_settings_that_help(run_in):
+    (text,) = on_ranks({}, ask_for_too_much, run_in("run", "train.recompute=true"))
+    assert "error: rank 0 ran out of memory" in text
+    assert "a lower train.microbatch_tokens" in text
+    assert "train.recompute" not in text
