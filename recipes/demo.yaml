@@ -9,3 +9,5 @@ train:
 optim:
   lr: 2e-4
   schedule: linear
+checkpoint:
+  keep: 0

@@ -51,11 +51,13 @@ MORE_FAMILIES = {
     "ernie4_5_moe": {"moe_num_experts": 4, "moe_k": 2, "moe_intermediate_size": 16, "tie_word_embeddings": True},
     "exaone4": WINDOWS,
     "exaone_moe": WINDOWS | GROUPED | FIRST_DENSE | {"num_experts": 12},
-    "gemma": GEMMA,
+    "gemma": GEMMA | {"hidden_act": "gelu"},
     "gemma2": GEMMA
     | WINDOWS
     | {"attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0, "query_pre_attn_scalar": 4},
-    "gemma3_text": GEMMA | WINDOWS | {"rope_parameters": ROPE_BY_LAYER, "query_pre_attn_scalar": 24},
+    "gemma3_text": GEMMA
+    | WINDOWS
+    | {"rope_parameters": ROPE_BY_LAYER, "query_pre_attn_scalar": 24, "attn_logit_softcapping": 0.5},
     "glm4_moe": GROUPED | {"n_routed_experts": 12, "head_dim": 16, "attention_bias": True, "use_qk_norm": True},
     "glm4_moe_lite": EXPERTS | LATENT | FIRST_DENSE | {"n_routed_experts": 4, "q_lora_rank": None},
     "gpt_oss": WINDOWS

@@ -37,7 +37,8 @@ class Adapters:
         modules = [name.removesuffix(".weight") for name in model.shapes if name.endswith(".weight")]
         projections = [name for name in modules if "_proj" in name and not is_expert(name)]
         others = [name for name in modules if name.endswith(("norm", "embed_tokens", "lm_head"))]
-        targets = _select("lora.targets", settings.targets, projections) or tuple(projections)
+        wanted = () if settings.targets == ("all-linear",) else settings.targets
+        targets = _select("lora.targets", wanted, projections) or tuple(projections)
         full = _select("lora.full", settings.full, others + ["lm_head"] * model.tie_word_embeddings)
         if model.tie_word_embeddings and "lm_head" in full:
             full = tuple(dict.fromkeys(name.replace("lm_head", "model.embed_tokens") for name in full))
@@ -77,22 +78,31 @@ class Adapters:
         tensors = {name: tensor.cpu() for name, tensor in trained}
         if self.model.tie_word_embeddings and EMBEDDING in tensors:
             tensors[HEAD] = tensors[EMBEDDING].clone()
-        return {PEFT_PREFIX + name: tensor for name, tensor in tensors.items()}
+        return {PEFT_PREFIX + _as_loaded(name): tensor for name, tensor in tensors.items()}
 
     def peft_config(self, base: str) -> str:
         tied = self.model.tie_word_embeddings and EMBEDDING in self.trained
+        # In a model with experts, `peft` takes any MLP's module name to mean the experts'. It leaves a weight's name
+        # alone, but has no dropout for an adapter that is named so.
+        weights = {name for name in self.targets if self.model.experts and ".self_attn." not in name}
         config = {
             "peft_type": "LORA",
             "task_type": "CAUSAL_LM",
             "base_model_name_or_path": base,
             "r": self.rank,
             "lora_alpha": self.alpha,
-            "lora_dropout": self.dropout,
-            "target_modules": self.targets,
+            "lora_dropout": 0.0 if weights else self.dropout,
+            "target_modules": [name for name in self.targets if name not in weights],
+            "target_parameters": [f"{_as_loaded(name)}.weight" for name in sorted(weights)] or None,
             "modules_to_save": [*self.full, *["lm_head"] * tied] or None,
             "ensure_weight_tying": tied,
         }
         return json.dumps(config, indent=2)
+
+
+def _as_loaded(name: str) -> str:
+    """`peft` names a module as the loaded model does. Of those with adapters, only HY's differs from its files."""
+    return name.replace(".shared_mlp.", ".shared_experts.")
 
 
 def _select(key: str, wanted: tuple[str, ...], modules: list[str]) -> tuple[str, ...]:

@@ -19,7 +19,7 @@ from megalign.bridge.spec import block_spec, config_fields
 from megalign.bridge.weights import Weights
 from megalign.errors import UserError
 from megalign.platform import ranks
-from megalign.platform.device import dtype_of
+from megalign.platform.device import device, dtype_of
 
 from megatron.bridge.models.gpt_provider import GPTModelProvider
 from megatron.core import parallel_state, tensor_parallel
@@ -38,7 +38,8 @@ class Model:
         with warnings.catch_warnings(action="ignore"), torch.device("meta") if hollow else nullcontext():
             self.chunks = [self.config.provide(vp_stage=stage) for stage in stages]
             for chunk in self.chunks:
-                self._finish(chunk, blueprint.recompute)
+                # Megatron makes its routers on the host, and everything else on the device.
+                self._finish(chunk if hollow else chunk.to(device()), blueprint.recompute)
         self.weights = Weights(self.checkpoint, self.chunks)
         slots = self.weights.slots
         self.added = [slot for slot in slots if ".adapter." in slot.name]
@@ -121,6 +122,8 @@ def _provider(blueprint: Blueprint, hollow: bool) -> Any:
     if blueprint.precision == "fp8":
         # Scales come from each tensor as it is, so there is no history of them to keep in a checkpoint.
         settings |= {"fp8": "hybrid", "fp8_recipe": "tensorwise"}
+        # A cached FP8 copy of a weight would outlive the swap for the reference's.
+        settings["disable_parameter_transpose_cache"] = True
     if blueprint.recompute:
         settings |= {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
     provider = GPTModelProvider(**settings)

@@ -26,6 +26,8 @@ from megatron.core.transformer.spec_utils import ModuleSpec
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 from megatron.core.transformer.transformer_layer import TransformerLayer, TransformerLayerSubmodules
 
+ACTIVATIONS = {"silu": F.silu, "gelu": F.gelu, "gelu_pytorch_tanh": partial(F.gelu, approximate="tanh")}
+
 
 def _steep_silu(slope: float, x: Tensor) -> Tensor:
     return x * torch.sigmoid(slope * x)
@@ -46,7 +48,7 @@ def config_fields(model: Architecture) -> dict[str, Any]:
         "add_qkv_bias": model.qkv_bias,
         "add_bias_linear": model.all_biases,
         "gated_linear_unit": True,
-        "activation_func": F.silu if model.activation == "silu" else partial(F.gelu, approximate="tanh"),
+        "activation_func": ACTIVATIONS[model.activation],
         "position_embedding_type": "none",
         "attention_dropout": 0.0,
         "hidden_dropout": 0.0,

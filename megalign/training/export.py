@@ -69,4 +69,7 @@ def _overlaid(base: Checkpoint, trained: dict[str, Tensor], precision: str) -> I
 
 
 def _copy_description(saved: Saved, folder: Path) -> None:
-    shutil.copytree(saved.path / DESCRIPTION, folder, dirs_exist_ok=True)
+    for name in map(Path, saved.index.files):
+        if name.parts[0] == DESCRIPTION:
+            (copy := folder / name.relative_to(DESCRIPTION)).parent.mkdir(exist_ok=True)
+            shutil.copyfile(saved.path / name, copy)

@@ -79,14 +79,17 @@ class Job:
     def checkpoint(self) -> Checkpoint:
         return self.blueprint.checkpoint
 
+    @property
+    def datasets(self) -> dict[str, Dataset]:
+        """By the key that names each."""
+        evals = {f"data.{name.replace('/', '.', 1)}": data for name, data in self.evals.items()}
+        return {"data.train": self.train} | evals
+
     @cached_property
     def fingerprints(self) -> dict[str, str]:
         """Of what each key names."""
-        datasets = {"data.train": self.train} | {
-            f"data.{name.replace('/', '.', 1)}": data for name, data in self.evals.items()
-        }
         models = {"model": self.checkpoint} | ({"reference": self.reference} if self.run.reference else {})
-        return {key: source.fingerprint() for sources in (datasets, models) for key, source in sources.items()}
+        return {key: source.fingerprint() for sources in (self.datasets, models) for key, source in sources.items()}
 
     @property
     def order(self) -> Order:

@@ -73,7 +73,7 @@ class _Plain:
 
 def write_expected(job: Job, groups: Sequence[Group], path: Path) -> None:
     """A safetensors file of `logprobs`, `loss`, and each parameter's gradient under its name."""
-    plain = _Plain(job, path.with_suffix(".adapter"))
+    plain = _Plain(job, path.with_name(f"{path.name}.adapter"))
     recipe = job.recipe(plain)
     groups = recipe.prepare(groups)
     logprobs, loss, totals = [], torch.zeros((), dtype=torch.float64), Totals.of(groups)

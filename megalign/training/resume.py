@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable
 from fnmatch import fnmatchcase
+from pathlib import Path
 from typing import Any
 
 from megalign.errors import UserError
@@ -60,10 +61,13 @@ def changes(before: Run, run: Run, fork: bool = False) -> list[str]:
 
 def check_before_loading(run: Run, folder: RunFolder) -> None:
     """All that can be refused from the settings alone."""
+    start_from = run.checkpoint.start_from
+    if start_from and Path(start_from).expanduser().resolve().is_relative_to(folder.path.resolve()):
+        raise UserError(f"checkpoint.start_from={start_from} lies in output, and a fork needs a new folder")
     if before := folder.earlier_run():
         changes(before, run)
-    if run.checkpoint.start_from and not steps_in(folder.checkpoints) and not folder.model.exists():
-        changes(parse_run(find(run.checkpoint.start_from).index.settings), run, fork=True)
+    if start_from and not steps_in(folder.checkpoints) and not folder.model.exists():
+        changes(parse_run(find(start_from).index.settings), run, fork=True)
 
 
 def check_start(job: Job, folder: RunFolder) -> bool:
@@ -74,12 +78,15 @@ def check_start(job: Job, folder: RunFolder) -> bool:
     if fork:
         saved = find(str(run.checkpoint.start_from))
     if saved:
-        before = parse_run(saved.index.settings) if fork or not before else before
+        # Not config.yaml, which may be the very file that the user has edited and given to this command.
+        before = parse_run(saved.index.settings)
+    changed = changes(before, run, fork) if before else []
+    if saved:
         _check_contents(job, saved)
-    for change in changes(before, run, fork) if before else []:
+    for change in changed:
         print(f"changed {change}", flush=True)
     reached = finished or (saved.index.progress.step if saved else 0)
-    if job.steps < reached:
+    if job.steps < reached or (fork and job.steps == reached):
         raise UserError(f"these settings make {job.steps} steps, but the run has taken {reached} already")
     if finished == job.steps:
         print(f"this run finished at step {finished}, so nothing was trained; its model is {folder.model}", flush=True)
@@ -88,7 +95,7 @@ def check_start(job: Job, folder: RunFolder) -> bool:
     return finished != job.steps
 
 
-def _readable(path: Any) -> Saved | None:
+def _readable(path: Path) -> Saved | None:
     try:
         return Saved.open(path)
     except DamagedError:
@@ -96,8 +103,8 @@ def _readable(path: Any) -> Saved | None:
 
 
 def _check_contents(job: Job, saved: Saved) -> None:
-    files = {"data.train": job.train.path, "model": job.run.model, "reference": job.run.reference}
-    files |= {f"data.{name.replace('/', '.', 1)}": data.path for name, data in job.evals.items()}
+    files = {key: data.path for key, data in job.datasets.items()}
+    files |= {"model": job.checkpoint.name, "reference": job.reference.name}
     for key, fingerprint in job.fingerprints.items():
         if saved.index.fingerprints.get(key) != fingerprint:
             cause = "its rows, or the tokens that the model makes of them," if key.startswith("data") else "its weights"

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 
 from megalign.errors import UserError, first_line
 from megalign.platform.disk import checksum, write_whole
@@ -48,7 +48,7 @@ class Index(BaseModel):
     settings: dict[str, Any]
     fingerprints: dict[str, str]
     save_seconds: float
-    recipe: str
+    recipe: str = Field(pattern=r"^recipe-[0-9a-f]{8}\.safetensors$")
     """The file of the recipe's state."""
     files: dict[str, int]
     """The CRC-32 of each."""

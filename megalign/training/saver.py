@@ -92,7 +92,9 @@ class Saver:
                 if snapshot:
                     self.engine._describe(partial / DESCRIPTION)
                     files |= {
-                        str(path.relative_to(partial)): checksum(path) for path in partial.glob("*/*") if path.is_file()
+                        str(path.relative_to(partial)): checksum(path)
+                        for path in partial.glob("*/**/*")
+                        if path.is_file()
                     }
                     self._index(partial, progress, recipe, files, time.monotonic() - started)
                     publish(partial, final)

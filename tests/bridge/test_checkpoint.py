@@ -29,7 +29,7 @@ def edit_json(path, **changes):
         ({"quantization_config": {"quant_method": "gptq"}}, "quantised"),
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "rope_type is dynamic"),
         ({"attention_bias": True}, "attention_bias"),
-        ({"hidden_act": "gelu"}, "activation is gelu"),
+        ({"hidden_act": "relu"}, "activation is relu"),
         ({"hidden_size": "wide"}, r"cannot read .*config\.json.*hidden_size"),
         ({"num_hidden_layers": 6}, "lacks 9 of its tensors, such as model.layers.5"),
         ({"vocab_size": 300}, r"embed_tokens.weight has shape \[257, 32\], but config.json makes it \[300, 32\]"),

@@ -12,7 +12,7 @@ from tests.models import random_steps
 from tests.ranks import arrays, engine_for, layout_name, on_ranks
 from tests.reference import distance
 
-ALL = "dpo", "llama3", Lora(rank=4, alpha=12), True
+ALL = "dpo", "llama3", Lora(rank=4, alpha=12, targets="all-linear"), True
 SOME = "sft", "qwen2", Lora(rank=2, targets=["v_proj", "up_proj", "layers.1.self_attn.o_proj"]), False
 TIED_IN_FULL = "dpo", "llama", Lora(rank=4, targets="q_proj,down_proj", full=["lm_head", "input_layernorm"]), True
 HEAD_IN_FULL = "dpo", "mixtral", Lora(rank=4, full=["lm_head"]), False

@@ -51,5 +51,5 @@ def adapt_only_the_queries_without_the_patch(folder):
 
 
 def test_bridges_lora_still_needs_its_patch(tiny):
-    with pytest.raises(MegalignError, match="Sizes of tensors must match"):
+    with pytest.raises(MegalignError, match=r"in _interleave_qkv\n.*\n.*\nRuntimeError"):
         on_ranks({"tp": 2}, adapt_only_the_queries_without_the_patch, tiny())

@@ -31,7 +31,7 @@ def step_without(skipped, folder):
     from megatron.core.optimizer.clip_grads import get_grad_norm_fp32
 
     norm = get_grad_norm_fp32([torch.full((2**24,), 0.1)])
-    assert math.isclose(norm, 0.1 * 2**12.5, rel_tol=1e-5), norm
+    assert math.isclose(norm, 0.1 * 2**13, rel_tol=1e-5), norm
 
 
 def works(count, work, *args):

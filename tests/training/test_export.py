@@ -14,8 +14,8 @@ from tests.runs import train_all
 LAYOUT = {"tp": 2, "pp": 2}
 CASES = {
     "llama": ["precision=bf16"],
-    "gpt_oss": ["parallel.ep=1"],
-    "glm4_moe": ["precision=bf16"],
+    "gpt_oss": [],
+    "deepseek_v3": ["precision=bf16"],
     "qwen2": ["lora.rank=4", "lora.full=lm_head"],
 }
 

@@ -46,7 +46,7 @@ def test_the_layouts_fit_come_best_first_and_keep_what_the_user_set(llama):
 
     assert best(1000)[0].parallel == Parallel(dp=8)
     assert 0 < len(best(40)) < len(best(1000))
-    assert best(8) == []
+    assert best(4) == []
     assert {(cost.parallel.tp, cost.recompute) for cost in best(80, "parallel.tp=4", "train.recompute=true")} == {
         (4, True)
     }

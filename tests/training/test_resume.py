@@ -8,6 +8,7 @@ import torch
 from safetensors.numpy import load_file
 
 from megalign import UserError
+from megalign.training.config import load_run
 from megalign.training.start import train
 from tests.models import save_tiny, sums, write_rows
 from tests.ranks import layout_name, on_ranks
@@ -97,7 +98,14 @@ def test_another_model_data_or_seed_is_refused_by_name_and_changes_nothing(run_i
             train(run_in("run", f"model={model}", *arguments))
         return str(raised.value)
 
+    config = tmp_path / "run" / "config.yaml"
+    config.write_text(config.read_text().replace("beta: 0.1", "beta: 0.2"))
+    with pytest.raises(UserError, match=r"with dpo\.beta: 0\.1 -> 0\.2"):
+        train(load_run(str(config)))
+    config.write_text(config.read_text().replace("beta: 0.2", "beta: 0.1"))
+
     before = contents()
+    assert "a fork needs a new folder" in refusal(f"checkpoint.start_from={tmp_path / 'run'}")
     for change in ["seed=1", f"model={tiny(seed=1)}", f"data.train={other}", "train.batch_size=2", "lora.rank=2"]:
         assert f"with {change.partition('=')[0]}: " in refusal(change)
     save_tiny(model, "llama", seed=1)
