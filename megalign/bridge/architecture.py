@@ -19,7 +19,7 @@ EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 # `dynamic` and `longrope` pick frequencies by the longest row in a batch, so a sample's result depends on the others.
 ROPE_TYPES = ("default", "linear", "llama3", "yarn")
-ACTIVATIONS = ("silu", "gelu", "gelu_pytorch_tanh")
+ACTIVATIONS = ("silu", "gelu_pytorch_tanh")
 
 
 class UnsupportedError(Exception):
@@ -199,7 +199,7 @@ def _refuse_unsupported(model: Any, activation: str) -> None:
     if config.architectures not in (None, [], [type(model).__name__]):
         raise UnsupportedError(f"it is a {', '.join(config.architectures)}, not a {type(model).__name__}")
     if activation not in ACTIVATIONS:
-        raise UnsupportedError(f"its activation is {activation}, not one of {', '.join(ACTIVATIONS)}")
+        raise UnsupportedError(f"its activation is {activation}, not {' or '.join(ACTIVATIONS)}")
     if not getattr(model.model.layers[0].self_attn, "is_causal", True):
         raise UnsupportedError("its attention is not causal")
     if config.model_type == "olmoe" and config.clip_qkv is not None:

@@ -3,7 +3,8 @@
 import copy
 import json
 import shutil
-from collections.abc import Callable, Iterable, Iterator
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from uuid import uuid4
@@ -23,16 +24,16 @@ SHARD_BYTES = 2 * 2**30
 def write_model(
     folder: Path,
     weights: Iterable[tuple[str, Tensor]],
-    describe: Callable[[Path], object],
+    description: Mapping[str, bytes],
     workplace: Path | None = None,
 ) -> None:
-    """The folder appears complete or not at all, and one shard is in memory at a time. `describe` adds the other files.
+    """The folder appears complete or not at all, and one shard is in memory at a time.
 
     A `workplace` outlives an interruption, and a second call with the same weights keeps the shards that are there.
     """
     with _appearing(folder, workplace) as partial:
         _write_weights(partial, weights)
-        describe(partial)
+        write_files(partial, description)
 
 
 def write_adapter(folder: Path, base: str, adapters: Adapters, trained: Iterable[tuple[str, Tensor]]) -> None:
@@ -41,20 +42,28 @@ def write_adapter(folder: Path, base: str, adapters: Adapters, trained: Iterable
         (partial / "adapter_config.json").write_text(adapters.peft_config(base), encoding="utf-8")
 
 
-def write_description(folder: Path, source: Checkpoint, dtype: torch.dtype) -> None:
-    """All of a model but its weights."""
+def describe(source: Checkpoint, dtype: torch.dtype) -> dict[str, bytes]:
+    """All of a model's files but its weights."""
     config = copy.deepcopy(source.config)
     config.dtype = dtype
-    config.save_pretrained(folder)
-    if (generation := source.folder / "generation_config.json").is_file():
-        shutil.copyfile(generation, folder / generation.name)
-    if source.has_tokenizer():
-        tokenizer = source.tokenizer()
-        try:
-            tokenizer.save_pretrained(folder)
-        except Exception as error:
-            # `tokenizers` reports a full disk as a bare Exception.
-            raise OSError(str(error)) from error
+    with tempfile.TemporaryDirectory(prefix="megalign-") as name:
+        config.save_pretrained(folder := Path(name))
+        if (generation := source.folder / "generation_config.json").is_file():
+            shutil.copyfile(generation, folder / generation.name)
+        if source.has_tokenizer():
+            source.tokenizer().save_pretrained(folder)
+        return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def write_files(folder: Path, files: Mapping[str, bytes]) -> None:
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content)
+
+
+def shards_in(workplace: Path) -> int:
+    """How many an interrupted `write_model` has written."""
+    return sum(path.name.isdigit() for path in workplace.glob("*"))
 
 
 @contextmanager

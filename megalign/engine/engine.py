@@ -14,7 +14,7 @@ from torch import Tensor
 
 from megalign.bridge.blueprint import Blueprint
 from megalign.bridge.checkpoint import Checkpoint
-from megalign.bridge.export import write_adapter, write_description, write_model
+from megalign.bridge.export import describe, write_adapter, write_model
 from megalign.bridge.model import Model
 from megalign.bridge.plan import Balance, Planner
 from megalign.bridge.settings import Kernels, Lora, Parallel
@@ -166,10 +166,7 @@ class Engine:
     # What the training loop needs beyond the public calls.
 
     def _export(self, folder: Path, weights: Iterator[tuple[str, Tensor]], workplace: Path | None = None) -> None:
-        _write(folder, weights, lambda path: write_model(path, weights, self._describe, workplace))
-
-    def _describe(self, folder: Path) -> None:
-        write_description(folder, self._blueprint.checkpoint, self._model.config.params_dtype)
+        _write(folder, weights, lambda path: write_model(path, weights, self._description, workplace))
 
     def _evaluate_part(self, groups: Sequence[Group], loss: LossFunction, whole: Totals) -> dict[str, float]:
         return self._measure(groups, loss, whole, backward=False)
@@ -179,6 +176,10 @@ class Engine:
 
     def _restore(self, folder: Path, updates: int) -> None:
         state.restore(self._model, self._optimizer, folder, updates)
+
+    @cached_property
+    def _description(self) -> dict[str, bytes]:
+        return describe(self._blueprint.checkpoint, self._model.config.params_dtype)
 
     @cached_property
     def _optimizer(self) -> Optimizer:
@@ -232,7 +233,7 @@ def _write(folder: Path, weights: Iterator[tuple[str, Tensor]], write: Callable[
     if ranks.rank() == 0:
         try:
             write(folder)
-        except OSError as error:
+        except (OSError, UserError) as error:
             failure = f"cannot save to {folder}: {error}"
     deque(weights, maxlen=0)
     if failure := ranks.gather(failure)[0]:

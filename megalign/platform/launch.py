@@ -35,8 +35,9 @@ def start_ranks[T](count: int, work: Callable[..., T], *args: Any) -> list[T]:
     # CUDA does not survive a fork. Without it, ranks fork from one process that has imported Megatron for all.
     context: Any = multiprocessing.get_context("spawn" if CUDA else "forkserver")
     context.set_forkserver_preload(["megalign.platform.adapt"])
-    # Starting this helper lets signals through again, so it must not start while they are held.
-    resource_tracker.ensure_running()
+    # Starting this helper lets SIGTERM through again, so it must not start along with a rank.
+    with signals.held():
+        resource_tracker.ensure_running()
     processes: dict[Connection, BaseProcess] = {}
     with tempfile.TemporaryDirectory(prefix="megalign-") as folder:
         try:

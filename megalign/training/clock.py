@@ -13,11 +13,17 @@ class Stop(Exception):
 class Clock:
     def __init__(self, deadline: float | None) -> None:
         self.deadline = deadline
-        self.last = time.time()
+        self.last: float | None = None
         self.longest = 0.0
 
     def is_late(self, save_seconds: float) -> bool:
-        """Call it before each piece of work: whether one like the longest so far would leave no time to save."""
-        now = time.time()
-        self.longest, self.last = max(self.longest, now - self.last), now
+        """Call it before each piece of work: whether one like the longest so far would leave no time to save.
+
+        The first is always allowed, or a short limit would stop every attempt where the last one stopped.
+        """
+        last, now = self.last, time.time()
+        self.last = now
+        if last is None:
+            return False
+        self.longest = max(self.longest, now - last)
         return bool(self.deadline and now + WORK_MARGIN * self.longest + SAVE_MARGIN * save_seconds > self.deadline)

@@ -1,6 +1,5 @@
 """From a checkpoint of any layout to a Hugging Face folder, in one process."""
 
-import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -44,7 +43,7 @@ def export(source: str, folder: Path, adapter: bool = False, model: str | None =
         if blueprint.adapters and base:
             trained = dict(weights)
             weights = blueprint.adapters.merge(_overlaid(base, trained, precision), trained)
-        write_model(folder.resolve(), weights, lambda path: _copy_description(saved, path))
+        write_model(folder.resolve(), weights, _description(saved))
     except OSError as error:
         raise UserError(f"cannot export to {folder}: {error.strerror or error}") from error
     return saved
@@ -68,8 +67,7 @@ def _overlaid(base: Checkpoint, trained: dict[str, Tensor], precision: str) -> I
         yield name, tensor.float() if is_choice_bias(name) else tensor.to(dtype_of(precision))
 
 
-def _copy_description(saved: Saved, folder: Path) -> None:
-    for name in map(Path, saved.index.files):
-        if name.parts[0] == DESCRIPTION:
-            (copy := folder / name.relative_to(DESCRIPTION)).parent.mkdir(exist_ok=True)
-            shutil.copyfile(saved.path / name, copy)
+def _description(saved: Saved) -> dict[str, bytes]:
+    prefix = f"{DESCRIPTION}/"
+    names = [name for name in saved.index.files if name.startswith(prefix)]
+    return {name.removeprefix(prefix).lstrip("/"): (saved.path / name).read_bytes() for name in names}

@@ -8,12 +8,12 @@ from torch import Tensor
 
 from megalign.bridge import export
 from megalign.engine.batch import Totals
-from megalign.errors import NonFiniteError, UserError, nearest
+from megalign.errors import NonFiniteError
 from megalign.platform import ranks, signals
 from megalign.training.clock import Clock, Stop
 from megalign.training.display import Display
 from megalign.training.job import Job
-from megalign.training.resume import choose_checkpoint
+from megalign.training.resume import check_best, choose_checkpoint
 from megalign.training.run_folder import RunFolder
 from megalign.training.saved import Best, Progress
 from megalign.training.saver import Saver
@@ -103,15 +103,17 @@ class Loop:
         name, best = self.job.run.checkpoint.best, self.progress.best
         if name is None:
             return
-        if name not in metrics:
-            raise UserError(f"checkpoint.best={name} is no metric of this run; the nearest is {nearest(name, metrics)}")
+        check_best(self.job.run, metrics)
         value, sign = metrics[name], -1 if name.endswith("loss") else 1
-        if self.progress.step and math.isfinite(value) and (best is None or sign * value > sign * best.value):
+        improves = best is None or best.metric != name or sign * value > sign * best.value
+        if self.progress.step and math.isfinite(value) and improves:
             self.progress.best = Best(metric=name, step=self.progress.step, value=value)
 
     def _save_is_due(self) -> bool:
         settings, step = self.job.run.checkpoint, self.progress.step
-        if self.progress.best and self.progress.best.step == step:
+        # A fork cannot count on its source to keep the checkpoint that it started from.
+        just_forked = step == self.first_step > 0 and self.saver.saved is None
+        if just_forked or (self.progress.best and self.progress.best.step == step):
             return True
         if step == self.job.steps:
             return settings.keep > 0
@@ -131,18 +133,24 @@ class Loop:
 
     def _export(self) -> None:
         def interruptible(weights: Iterator[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
-            size = 0
+            size = shards = 0
             for name, tensor in weights:
                 yield name, tensor
-                # Only after a whole shard has been written, so that each attempt gets further.
                 if (size := size + tensor.nbytes) > export.SHARD_BYTES:
-                    size = tensor.nbytes
-                    self._pause()
+                    size, shards = tensor.nbytes, shards + (size > tensor.nbytes)
+                    # Only after a new shard, so that each attempt gets further.
+                    if shards > written:
+                        self._pause()
 
         folder, run = self.folder, self.job.run
+        workplace = folder.export_workplace(self.progress.step, run.precision)
+        if self.leads:
+            folder.flush_metrics()
+            with folder.writing():
+                workplace.mkdir(exist_ok=True)
+        written = ranks.gather(export.shards_in(workplace))[0]
         if run.lora.rank:
             self.engine.save(folder.adapter, adapter=True)
-        workplace = folder.export_workplace(self.progress.step, run.precision)
         self.engine._export(folder.model, interruptible(self.engine.hf_weights()), workplace)
         if self.leads and folder.checkpoints.exists():
             folder.prune(run.checkpoint.keep, self.progress)

@@ -1,12 +1,12 @@
 """Whether a command may go on with a stored run, and from which checkpoint."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from megalign.errors import UserError
+from megalign.errors import UserError, nearest
 from megalign.platform import ranks
 from megalign.training.config import dump_run, parse_run
 from megalign.training.job import Job
@@ -28,10 +28,12 @@ MAY_CHANGE = [
     "train.time_limit",
     "optim.*",
     "parallel.*",
-    "checkpoint.*",
+    "checkpoint.every",
+    "checkpoint.keep",
+    "checkpoint.best",
     "kernels.*",
 ]
-PATHS = ("model", "reference", "output", "data.train", "data.eval")
+PATHS = ("model", "reference", "output", "data.train", "data.eval", "checkpoint.start_from")
 
 
 def _flat(run: Run) -> dict[str, Any]:
@@ -49,7 +51,11 @@ def _same(key: str, first: Any, second: Any) -> bool:
 
 def changes(before: Run, run: Run, fork: bool = False) -> list[str]:
     """The settings that differ. One that a run cannot go on under is refused."""
-    allowed = MAY_CHANGE + ["seed", "moe.*", "lora.dropout", f"{run.method}.*"] * fork
+    allowed = MAY_CHANGE + ["moe.*", "lora.dropout", f"{run.method}.*"] * fork
+    # The seed picks the rows that a fraction holds out.
+    allowed += ["seed"] * (fork and not isinstance(run.data.eval, float))
+    # A run may forget where it was forked from, but cannot take another origin.
+    allowed += ["checkpoint.start_from"] * (fork or run.checkpoint.start_from is None)
     old, new = _flat(before), _flat(run)
     changed = {key: f"{key}: {old.get(key)} -> {new[key]}" for key in new if not _same(key, old.get(key), new[key])}
     if refused := [text for key, text in changed.items() if not any(fnmatchcase(key, each) for each in allowed)]:
@@ -59,6 +65,11 @@ def changes(before: Run, run: Run, fork: bool = False) -> list[str]:
     return list(changed.values())
 
 
+def check_best(run: Run, metrics: Collection[str]) -> None:
+    if metrics and (name := run.checkpoint.best) and name not in metrics:
+        raise UserError(f"checkpoint.best={name} is no metric of this run; the nearest is {nearest(name, metrics)}")
+
+
 def check_before_loading(run: Run, folder: RunFolder) -> None:
     """All that can be refused from the settings alone."""
     start_from = run.checkpoint.start_from
@@ -66,6 +77,7 @@ def check_before_loading(run: Run, folder: RunFolder) -> None:
         raise UserError(f"checkpoint.start_from={start_from} lies in output, and a fork needs a new folder")
     if before := folder.earlier_run():
         changes(before, run)
+        check_best(run, folder.evaluation_metrics())
     if start_from and not steps_in(folder.checkpoints) and not folder.model.exists():
         changes(parse_run(find(start_from).index.settings), run, fork=True)
 

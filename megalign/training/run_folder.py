@@ -12,7 +12,7 @@ from pathlib import Path
 import yaml
 
 from megalign.errors import UserError
-from megalign.platform.disk import write_whole
+from megalign.platform.disk import flush, write_whole
 from megalign.platform.packages import versions
 from megalign.training.config import dump_run, load_run
 from megalign.training.saved import Progress, steps_in
@@ -71,6 +71,18 @@ class RunFolder:
         with self.writing(), self.metrics.open("a") as file:
             file.write(json.dumps(finite) + "\n")
 
+    def flush_metrics(self) -> None:
+        """Before a checkpoint or an export, each of which vouches for the lines so far."""
+        if self.metrics.exists():
+            with self.writing():
+                flush(self.metrics)
+
+    def evaluation_metrics(self) -> list[str]:
+        """The names in the first line, which is an evaluation's if the run has any."""
+        with suppress(OSError, ValueError), self.metrics.open("rb") as file:
+            return [name for name in json.loads(file.readline()) if name.startswith("eval/")]
+        return []
+
     def finished_step(self) -> int | None:
         """`model` is there only while no step has followed it."""
         if not self.model.exists():
@@ -91,8 +103,13 @@ class RunFolder:
             if (finished := self.finished_step()) is not None:
                 for path in filter(Path.exists, (self.adapter, self.model)):
                     path.rename(unused(path.with_name(f"{path.name}_step_{finished}")))
-            unfinished = [self.adapter, *self.checkpoints.glob(".step_*"), *self.path.glob(".adapter.*")]
-            for path in {*unfinished, *self.path.glob(".model.*")} - {self.export_workplace(progress.step, precision)}:
+            # An adapter is the run's own, and will be written again, only if the model's export had begun too.
+            if workplaces := set(self.path.glob(".model.step_*")):
+                shutil.rmtree(self.adapter, ignore_errors=True)
+            if _is_there(self.adapter):
+                self.adapter.rename(unused(self.path / "adapter_earlier"))
+            unfinished = {*workplaces, *self.checkpoints.glob(".step_*"), *self.path.glob(".adapter.*")}
+            for path in unfinished - {self.export_workplace(progress.step, precision)}:
                 shutil.rmtree(path, ignore_errors=True)
             lines = self.metrics.read_bytes().splitlines(keepends=True) if self.metrics.exists() else []
             if later := lines[progress.lines :]:
@@ -103,20 +120,27 @@ class RunFolder:
 
     def prune(self, keep: int, progress: Progress) -> None:
         """Keep the newest checkpoints, and the best one with a link to it."""
-        steps, best = steps_in(self.checkpoints), progress.best and progress.best.step
+        steps, best = steps_in(self.checkpoints), progress.best.step if progress.best else -1
         with self.writing():
-            link = self.checkpoints / ".best"
-            link.unlink(missing_ok=True)
-            if best in steps:
-                link.symlink_to(f"step_{best}")
-                link.replace(self.checkpoints / "best")
+            self._link_best(steps.get(best))
             for step, path in list(steps.items())[keep:]:
                 if step != best:
                     # Renamed first, so that a kill cannot leave half of it under its name.
                     shutil.rmtree(path.rename(path.with_name(f".{path.name}.old")))
-            if best not in steps:
-                with suppress(FileNotFoundError):
-                    (self.checkpoints / "best").unlink()
+
+    def _link_best(self, best: Path | None) -> None:
+        link, partial = self.checkpoints / "best", self.checkpoints / ".best"
+        # Some ways of copying a run turn the link into a folder.
+        if link.exists() and not link.is_symlink():
+            link.rename(unused(link.with_name("best_earlier")))
+        if best is None:
+            return link.unlink(missing_ok=True)
+        partial.unlink(missing_ok=True)
+        try:
+            partial.symlink_to(best.name)
+        except OSError as error:
+            return print(f"warning: the best checkpoint is {best}, but no link can be made: {error.strerror}")
+        partial.replace(link)
 
     @contextmanager
     def writing(self) -> Iterator[None]:

@@ -83,8 +83,11 @@ class Saved:
             path = self.path / name
             if ".." in Path(name).parts or Path(name).is_absolute() or not path.is_file():
                 return f"checkpoint {self.path} is damaged: {name} is missing"
-            if checksum(path) != wanted:
-                return f"checkpoint {self.path} is damaged: {name} is not as it was written"
+            try:
+                if checksum(path) != wanted:
+                    return f"checkpoint {self.path} is damaged: {name} is not as it was written"
+            except OSError as error:
+                return f"checkpoint {self.path} is damaged: cannot read {name} ({error.strerror})"
         return None
 
 

@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING, Any
 
 from safetensors.numpy import load_file, save
 
+from megalign.bridge.export import write_files
 from megalign.errors import UserError
 from megalign.platform import ranks
-from megalign.platform.disk import checksum, flush, publish, write_whole
+from megalign.platform.disk import publish, write_whole
 from megalign.recipes.recipe import Recipe
 from megalign.training.config import dump_run
 from megalign.training.job import Job
@@ -30,6 +31,8 @@ class Saver:
 
     def __init__(self, job: Job, folder: RunFolder, engine: "Engine", recipe: Recipe) -> None:
         self.job, self.folder, self.engine, self.recipe = job, folder, engine, recipe
+        # Read now: the model's folder may have moved by the time of a save.
+        self.description = engine._description if ranks.rank() == 0 else {}
         self.saved: Progress | None = None
         self.thread: threading.Thread | None = None
         self.failure: Exception | None = None
@@ -38,17 +41,15 @@ class Saver:
         """How long the last save took, from start to end. Until there has been one, a guess."""
 
     def restore(self, saved: Saved) -> Progress:
-        progress = saved.index.progress.model_copy(deep=True)
+        progress = saved.index.progress
         self.engine._restore(saved.path, progress.step - progress.skipped)
         self.recipe.restore(load_file(saved.path / saved.index.recipe))
         self.seconds = saved.index.save_seconds
-        if saved.path.parent == self.folder.checkpoints:
-            self.saved = saved.index.progress
-        else:
-            progress.lines, progress.best, progress.evaluated = 0, None, -1
-        if progress.best and progress.best.metric != self.job.run.checkpoint.best:
-            progress.best = None
-        return progress
+        if saved.path.parent != self.folder.checkpoints:
+            # A fork takes its source's weights and place, but none of its log or evaluations.
+            return Progress(step=progress.step, skipped=progress.skipped)
+        self.saved = progress
+        return progress.model_copy(deep=True)
 
     def start(self, progress: Progress) -> None:
         """Returns once the state is copied; the writing goes on."""
@@ -87,15 +88,11 @@ class Saver:
         try:
             files = snapshot.write(partial) if snapshot else {}
             if ranks.rank() == 0:
-                if self.folder.metrics.exists():
-                    flush(self.folder.metrics)
+                self.folder.flush_metrics()
                 if snapshot:
-                    self.engine._describe(partial / DESCRIPTION)
-                    files |= {
-                        str(path.relative_to(partial)): checksum(path)
-                        for path in partial.glob("*/**/*")
-                        if path.is_file()
-                    }
+                    description = {f"{DESCRIPTION}/{name}": text for name, text in self.description.items()}
+                    write_files(partial, description)
+                    files |= {name: zlib.crc32(text) for name, text in description.items()}
                     self._index(partial, progress, recipe, files, time.monotonic() - started)
                     publish(partial, final)
                 else:

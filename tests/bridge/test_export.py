@@ -43,5 +43,5 @@ def test_an_export_that_fails_leaves_nothing(tmp_path):
         raise OSError("no space left")
 
     with pytest.raises(OSError, match="no space"):
-        export.write_model(tmp_path / "model", weights(), print)
+        export.write_model(tmp_path / "model", weights(), {})
     assert not list(tmp_path.iterdir())

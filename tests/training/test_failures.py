@@ -124,8 +124,9 @@ def test_a_run_stops_while_there_is_still_time_to_save(run_in, tmp_path):
     assert steps_saved(tmp_path / "run") == [3]
 
 
-def test_a_slow_save_brings_the_stop_forward():
-    assert [clock.Clock(time.time() + 1000).is_late(save_seconds) for save_seconds in (300, 500)] == [False, True]
+def test_a_slow_save_brings_the_stop_forward_but_not_before_any_work():
+    watch = clock.Clock(time.time() + 1000)
+    assert [watch.is_late(save_seconds) for save_seconds in (500, 300, 500)] == [False, False, True]
 
 
 @pytest.mark.parametrize(("text", "seconds"), [("90", 90), ("1.5h", 5400), ("30:00", 1800), ("1-02:00:05", 93605)])
@@ -183,6 +184,12 @@ def copy_of_a_run(run_in, tmp_path):
     """Stopped at step 3 of 4, with checkpoints of steps 2 and 3."""
     on_ranks({}, train_all, [run_in("stopped", "checkpoint.every=1"), run_in("whole")], [3, None])
     return lambda name: shutil.copytree(tmp_path / "stopped", tmp_path / name) / "checkpoints"
+
+
+def test_a_file_that_cannot_be_read_counts_as_damage(monkeypatch):
+    monkeypatch.setattr("megalign.training.saved.checksum", mock.Mock(side_effect=OSError(5, "Input/output error")))
+    saved = Saved.open(Path(__file__).parent / "format_1" / "run" / "checkpoints" / "step_2")
+    assert "cannot read .metadata (Input/output error)" in saved.damage()
 
 
 def test_a_damaged_checkpoint_is_named_and_the_one_before_it_resumes(copy_of_a_run, run_in, tmp_path):

@@ -119,12 +119,15 @@ def test_a_fork_goes_on_from_any_saved_step_and_leaves_its_source_alone(run_in, 
     start = f"checkpoint.start_from={tmp_path / 'run' / 'checkpoints' / 'step_1'}"
     runs = [run_in("run", "checkpoint.every=1", "checkpoint.keep=9"), run_in("same", start)]
     runs += [run_in("other", start, "dpo.beta=0.5"), run_in("refused", start, "train.batch_size=2")]
-    *_, other, refused = on_ranks({}, train_all, runs)[0]
+    runs += [run_in("same", start.replace("step_1", "step_2"))]
+    *_, other, refused, moved = on_ranks({}, train_all, runs)[0]
     lines, weights = results_of(tmp_path / "run")
     assert results_of(tmp_path / "same") == (lines[1:], weights)
     assert "changed dpo.beta: 0.1 -> 0.5" in other
     assert metrics_of(tmp_path / "other")[0]["margin"] == pytest.approx(5 * lines[1]["margin"])
     assert "error: cannot fork" in refused
+    assert "with checkpoint.start_from: " in moved
+    assert steps_saved(tmp_path / "same") == [1, 4]
     assert steps_saved(tmp_path / "run") == [1, 2, 3, 4]
 
 
@@ -147,6 +150,26 @@ def test_the_last_checkpoints_stay_and_so_does_the_best(run_in, tmp_path):
         [],
     ]
     assert (tmp_path / "lowest" / "checkpoints" / "best").resolve().name == "step_1"
+
+
+def test_a_resume_removes_nothing_of_the_users_and_keeps_the_best_without_its_setting(run_in, tiny, tmp_path):
+    model, folder = shutil.copytree(tiny(), tmp_path / "model"), tmp_path / "run"
+    common = [f"model={model}", "data.eval=0.3", "train.eval_every=1", "checkpoint.every=1", "checkpoint.keep=1"]
+    on_ranks({}, train_all, [run_in("run", *common, "checkpoint.best=eval/loss", "train.steps=1")])
+    shutil.copytree(folder, tmp_path / "copy")
+    shutil.rmtree(tmp_path / "copy" / "model")
+    (tmp_path / "copy" / "adapter").mkdir()
+    with pytest.raises(UserError, match="the nearest is eval/loss"):
+        train(run_in("copy", *common, "checkpoint.best=eval/los"))
+    on_ranks({}, while_the_model_moves, run_in("copy", *common))
+    assert steps_saved(tmp_path / "copy") == [1, 4]
+    assert (tmp_path / "copy" / "checkpoints" / "best").resolve().name == "step_1"
+    assert (tmp_path / "copy" / "adapter_earlier").is_dir()
+    assert (tmp_path / "copy" / "model" / "tokenizer.json").is_file()
+
+
+def while_the_model_moves(run):
+    said(run, lambda loop: loop.progress.step == 3 and shutil.rmtree(run.model, ignore_errors=True))
 
 
 def with_bad_steps(runs, stops, bad):
