@@ -114,7 +114,10 @@ class Checkpoint:
                 for name in (name for name in shapes if files[name] is path):
                     if (found := file.get_slice(name).get_shape()) != shapes[name]:
                         raise UserError(f"{path}: {name} has shape {found}, but config.json makes it {shapes[name]}")
-        return replace(model, files=files)
+        loaded = replace(model, files=files)
+        # Reading it again would take seconds for a model with many experts.
+        vars(loaded)["architecture"] = model.architecture
+        return loaded
 
     def as_reference_of(self, model: "Checkpoint") -> Self:
         """With its weights, once it is known that `model`'s layers can run them."""

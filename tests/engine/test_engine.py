@@ -120,6 +120,7 @@ def own_embedding_after_training(folder, layout):
     for groups in random_steps("sft"):
         engine.forward_backward(groups, nll)
         engine.step()
+    engine._settle()
     weight = engine._model.chunks[0].shared_embedding_or_output_weight()
     return None if weight is None else weight.detach().cpu().numpy()
 
