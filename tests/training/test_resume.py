@@ -69,7 +69,7 @@ def test_a_run_goes_on_under_other_layouts(family, arguments, layouts, run_in, t
     )
     start, *ends = (load_file(path / "model.safetensors") for path in (tiny(family), *tmp_path.glob("*/model")))
     weights = max(np.linalg.norm(ends[0][name] - ends[1][name]) / np.linalg.norm(start[name]) for name in start)
-    record_property("worst", [np.abs(found / wanted - 1).max(), float(weights)])
+    record_property("worst", [float(np.abs(found / wanted - 1).max()), float(weights)])
     np.testing.assert_allclose(found, wanted, rtol=1e-4)
     assert weights < 1e-4
 
