@@ -17,9 +17,8 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# A file's tests share launches of ranks, so a file stays on one worker.
 test: lint
-	$(BIN)/python -m pytest -q -n 2 --dist loadfile
+	$(BIN)/python -m pytest -q
 
 benchmark: setup
 	$(BIN)/python benchmarks/dpo.py $(DATA)

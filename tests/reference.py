@@ -53,18 +53,18 @@ def train(folder, method, steps, frozen=None, rates=None, adapter=None):
     matrices, vectors = ([p for p in decays if decays[p] == wanted] for wanted in (True, False))
     parts = [{"params": matrices, "weight_decay": WEIGHT_DECAY}, {"params": vectors, "weight_decay": 0.0}]
     optimizer = torch.optim.AdamW(parts)
-    result = {"losses": [], "norms": [], "start": trained(model), "all_gradients": []}
+    result = {"losses": [], "norms": [], "start": trained(model)}
     for groups, rate in zip(steps, rates or [LR] * len(steps), strict=True):
         optimizer.zero_grad()
         loss = {"sft": sft_loss, "dpo": dpo_loss}[method](model, frozen, groups)
         loss.backward()
-        result["all_gradients"].append(trained(model, lambda parameter: parameter.grad))
+        result.setdefault("gradients", trained(model, lambda parameter: parameter.grad))
         result["losses"].append(loss.item())
         result["norms"].append(torch.nn.utils.clip_grad_norm_(model.parameters(), CLIP).item())
         for part in optimizer.param_groups:
             part["lr"] = rate
         optimizer.step()
-    return result | {"gradients": result["all_gradients"][0], "weights": trained(model), "model": model}
+    return result | {"weights": trained(model), "model": model}
 
 
 def distance(found, wanted):

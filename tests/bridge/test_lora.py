@@ -31,12 +31,12 @@ def train_adapters(layout, cases, folder):
     for number, (method, model, lora, recompute) in enumerate(cases):
         optim = Optim(lr=reference.LR, weight_decay=reference.WEIGHT_DECAY, clip=reference.CLIP)
         engine = engine_for(model, layout, lora=lora, optim=optim, recompute=recompute, microbatch_tokens=90)
-        engine.save(folder / f"start{number}", adapter=True)
         recipe, result = (
             RECIPES[method](RECIPES[method].section(), engine),
             {"losses": [], "norms": [], "gradients": []},
         )
-        for groups in random_steps(method):
+        for step, groups in enumerate(random_steps(method)):
+            engine.save(folder / f"before{step}-{number}", adapter=True)
             result["losses"].append(engine.forward_backward(recipe.prepare(groups), recipe.loss)["loss"])
             result["gradients"].append(arrays(engine.hf_gradients()))
             result["norms"].append(engine.step())
@@ -52,10 +52,11 @@ def test_three_steps_and_both_exports_match_peft(layout, cases, tiny, tmp_path, 
     tokens, worst = torch.arange(2, 40)[None], np.zeros(3)
     for number, found in enumerate(on_ranks(layout, train_adapters, layout, cases, tmp_path)[0]):
         method, folder, lora, _ = cases[number]
-        wanted = reference.train(folder, method, random_steps(method), adapter=tmp_path / f"start{number}")
+        wanted = reference.train(folder, method, random_steps(method), adapter=tmp_path / f"before0-{number}")
         differences = [np.abs(np.divide(found[key], wanted[key]) - 1).max() for key in ("losses", "norms")]
-        # Only once B has left 0 does A have a gradient, so the second step is compared too.
-        pairs = list(zip(found["gradients"][:2], wanted["all_gradients"], strict=False))
+        # Only once B has left 0 does A have a gradient, so the last step is compared too, from the same adapter.
+        last = reference.train(folder, method, random_steps(method)[2:], adapter=tmp_path / f"before2-{number}")
+        pairs = [(found["gradients"][0], wanted["gradients"]), (found["gradients"][2], last["gradients"])]
         assert all(ours.keys() == theirs.keys() for ours, theirs in pairs)
         differences.append(max(distance(ours[name], theirs[name]) for ours, theirs in pairs for name in theirs))
         assert max(differences) < 1e-4, (number, differences)
