@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from megalign.bridge.architecture import EMBEDDING, HEAD, Architecture, is_expert
+from megalign.bridge.architecture import EMBEDDING, HEAD, Architecture, is_choice_bias, is_expert
 from megalign.bridge.settings import Lora
 from megalign.errors import UserError, nearest
 
@@ -98,6 +98,14 @@ class Adapters:
             "ensure_weight_tying": tied,
         }
         return json.dumps(config, indent=2)
+
+
+def all_shapes(model: Architecture, adapters: Adapters | None) -> dict[str, tuple[int, ...]]:
+    return {**model.shapes, **(adapters.shapes if adapters else {})}
+
+
+def learns(name: str, adapters: Adapters | None) -> bool:
+    return name in adapters.trained if adapters else not is_choice_bias(name)
 
 
 def _as_loaded(name: str) -> str:

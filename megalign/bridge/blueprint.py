@@ -4,8 +4,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Self
 
-from megalign.bridge.adapters import Adapters
-from megalign.bridge.architecture import is_choice_bias
+from megalign.bridge.adapters import Adapters, all_shapes, learns
 from megalign.bridge.checkpoint import Checkpoint
 from megalign.bridge.layout import check_layout
 from megalign.bridge.settings import Kernels, Lora, Parallel
@@ -36,14 +35,8 @@ class Blueprint:
     @cached_property
     def trained(self) -> dict[str, tuple[int, ...]]:
         """The shape of each tensor that learns, by its Hugging Face name."""
-        shapes = self.checkpoint.architecture.shapes
-        if self.adapters:
-            return {
-                name: shape
-                for name, shape in {**shapes, **self.adapters.shapes}.items()
-                if name in self.adapters.trained
-            }
-        return {name: shape for name, shape in shapes.items() if not is_choice_bias(name)}
+        shapes = all_shapes(self.checkpoint.architecture, self.adapters)
+        return {name: shape for name, shape in shapes.items() if learns(name, self.adapters)}
 
     def checked(self) -> Self:
         """With `precision` resolved, once the layout is known to fit the model and the kernels to be here."""

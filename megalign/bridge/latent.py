@@ -7,11 +7,9 @@ from torch import Tensor, nn
 
 import megalign.platform.adapt  # noqa: F401
 from megalign.bridge.architecture import Architecture, Layer
-from megalign.bridge.layers import CoreAttention, Norm
+from megalign.bridge.layers import CoreAttention, Norm, all_tokens
 from megalign.bridge.plan import Plan
 from megalign.platform.device import device
-
-from megatron.core import tensor_parallel
 
 
 class LatentAttention(nn.Module):
@@ -56,11 +54,8 @@ class LatentAttention(nn.Module):
             q, _ = self.q_proj(hidden)
         narrow, turning = self.kv_a_proj_with_mqa(hidden).split([self.latent.key_value_rank, rope_width], -1)
         k, v = self.kv_b_proj(self.kv_a_layernorm(narrow))[0].unflatten(-1, (-1, sum(widths))).split(widths, -1)
-        # Every head has this part of the key. Going back, either call sums the ranks' parts of its gradient.
-        if self.config.sequence_parallel:
-            turning = tensor_parallel.gather_from_sequence_parallel_region(turning.contiguous())
-        else:
-            turning = tensor_parallel.copy_to_tensor_model_parallel_region(turning.contiguous())
+        # Every head has this part of the key.
+        turning = all_tokens(turning.contiguous(), self.config.sequence_parallel)
         # The channels that RoPE turns go first.
         k = torch.cat([turning[:, :, None].expand(-1, -1, k.shape[2], -1), k], -1)
         q = q.unflatten(-1, (-1, self.model.head_width)).roll(rope_width, -1)

@@ -22,6 +22,13 @@ def own_part(whole: Tensor) -> Tensor:
     return whole.chunk(group.size())[group.rank()]
 
 
+def all_tokens(x: Tensor, sequence_parallel: bool) -> Tensor:
+    """On every tensor-parallel rank, each to use in its own way. Going back, their parts of the gradient are summed."""
+    if sequence_parallel:
+        return tensor_parallel.gather_from_sequence_parallel_region(x)
+    return tensor_parallel.copy_to_tensor_model_parallel_region(x)
+
+
 class CoreAttention(nn.Module):
     def __init__(self, model: Architecture, layer: Layer, config: Any, **_: Any) -> None:
         super().__init__()

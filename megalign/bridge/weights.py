@@ -7,12 +7,12 @@ from functools import lru_cache
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 import megalign.platform.adapt  # noqa: F401
 from megalign.bridge.checkpoint import Checkpoint
 from megalign.bridge.names import registry
+from megalign.platform import ranks
 
 from megatron.bridge.models.conversion.model_bridge import MegatronModelBridge, WeightConversionTask
 from megatron.core import parallel_state
@@ -72,9 +72,7 @@ class Weights:
     def stream(self, pick: Callable[[Slot], Tensor], slots: Iterable[Slot]) -> Iterator[tuple[str, Tensor]]:
         """`pick(slot)` of all ranks' `slots`, whole, under Hugging Face names and without vocabulary padding."""
         own = {slot.name: slot for slot in slots if not slot.tied}
-        group = parallel_state.get_pipeline_model_parallel_group()
-        stages: list[Any] = [None] * group.size()
-        dist.all_gather_object(stages, list(own), group=group)
+        stages = ranks.gather(list(own), parallel_state.get_pipeline_model_parallel_group())
         # A mapping that has loaded a weight remembers its module's kind, and would not tell the other stages.
         mappings = registry(self.checkpoint.architecture)
 

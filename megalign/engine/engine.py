@@ -31,6 +31,7 @@ from megalign.engine.storage import Snapshot
 from megalign.errors import NonFiniteError, UserError
 from megalign.platform import ranks
 from megalign.platform.device import device, seeded
+from megalign.platform.disk import is_occupied
 
 
 class Engine:
@@ -228,7 +229,7 @@ class Engine:
 def _write(folder: Path, weights: Iterator[tuple[str, Tensor]], write: Callable[[Path], None]) -> None:
     """Rank 0 writes, while all ranks take part in the stream to its end. If it fails, all raise."""
     folder, failure = folder.resolve(), None
-    if ranks.gather(folder.exists() and (folder.is_file() or any(folder.iterdir())))[0]:
+    if ranks.gather(is_occupied(folder))[0]:
         raise UserError(f"cannot save to {folder}: it exists and is not empty")
     if ranks.rank() == 0:
         try:

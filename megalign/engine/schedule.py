@@ -13,6 +13,7 @@ from torch import Tensor
 
 import megalign.platform.adapt  # noqa: F401
 from megalign.bridge.architecture import Architecture
+from megalign.bridge.layers import all_tokens
 from megalign.bridge.plan import Balance, Plan, Planner
 from megalign.data.sample import Group, samples_of
 from megalign.engine.head import TargetLogprobs
@@ -110,11 +111,7 @@ class Schedule:
     ) -> Tensor:
         """From the last layer's [tokens, 1, width] to log-probs of [samples, scored tokens]."""
         group = self.planner.tp
-        # Going back, either of these sums the ranks' parts of the gradient.
-        if config.sequence_parallel:
-            hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden_states, group=group)
-        else:
-            hidden = tensor_parallel.copy_to_tensor_model_parallel_region(hidden_states, group=group)
+        hidden = all_tokens(hidden_states, config.sequence_parallel)
         own = np.flatnonzero(np.isin(tree.sources, plan.places))
         hidden = hidden.squeeze(1).index_select(0, _on_device(np.searchsorted(plan.places, tree.sources[own])))
         weight = output_layer.weight if output_weight is None else output_weight

@@ -5,6 +5,11 @@ import zlib
 from pathlib import Path
 
 
+def is_occupied(folder: Path) -> bool:
+    """Whether `publish` could not put a folder there."""
+    return folder.exists() and (folder.is_file() or any(folder.iterdir()))
+
+
 def flush(path: Path) -> None:
     """Wait until a file, or a folder's list of files, is on the disk."""
     descriptor = os.open(path, os.O_RDONLY)

@@ -80,7 +80,7 @@ def from_leader(flag: bool) -> bool:
 
 
 def gather[T](value: T, group: Any = None) -> list[T]:
-    """Every rank's value, on every rank."""
-    values: list[Any] = [None] * world_size()
+    """Every rank's value, on every rank, of a group or else of the run."""
+    values: list[Any] = [None] * dist.get_world_size(group)
     dist.all_gather_object(values, value, group=group)
     return values

@@ -5,8 +5,8 @@ from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
 
-from megalign.bridge.adapters import Adapters
-from megalign.bridge.architecture import EMBEDDING, HEAD, Architecture, Layer, is_choice_bias, is_expert, layer_of
+from megalign.bridge.adapters import Adapters, all_shapes, learns
+from megalign.bridge.architecture import EMBEDDING, HEAD, Architecture, Layer, is_expert, layer_of
 from megalign.bridge.layout import padded_vocabulary, stage_layers
 from megalign.bridge.settings import Parallel
 from megalign.platform.device import GPU_CHUNK_ELEMENTS, HOST_CHUNK_ELEMENTS
@@ -26,12 +26,12 @@ class Workload:
     def tally(self) -> dict[object, Counter[tuple[str, bool]]]:
         """For each layer, the embedding and the head: elements, by how ranks share them and whether they learn."""
         tally: dict[object, Counter[tuple[str, bool]]] = {}
-        for name, shape in {**self.model.shapes, **(self.adapters.shapes if self.adapters else {})}.items():
-            learns = name in self.adapters.trained if self.adapters else not is_choice_bias(name)
+        for name, shape in all_shapes(self.model, self.adapters).items():
+            trained = learns(name, self.adapters)
             whole = "_proj" not in name or "_a_proj" in name or name.endswith("o_proj.bias")
             kind = "vocabulary" if name in (EMBEDDING, HEAD) else "whole" if whole else "split"
             place = EMBEDDING if name == EMBEDDING else HEAD if layer_of(name) is None else layer_of(name)
-            tally.setdefault(place, Counter())["expert" if is_expert(name) else kind, learns] += math.prod(shape)
+            tally.setdefault(place, Counter())["expert" if is_expert(name) else kind, trained] += math.prod(shape)
         return tally
 
 
@@ -124,8 +124,8 @@ class Cost:
         shares = {"whole": 1, "split": 1 / parallel.tp, "vocabulary": padding / parallel.tp, "expert": 1 / parallel.ep}
         counts = [0.0, 0.0]
         for place in places:
-            for (kind, learns), count in self.work.tally[place].items():
-                counts[kind == "expert"] += count * shares[kind] * (learns or not learning)
+            for (kind, trained), count in self.work.tally[place].items():
+                counts[kind == "expert"] += count * shares[kind] * (trained or not learning)
         return counts[0], counts[1]
 
     def _memory(self, rank: int) -> Memory:
@@ -157,10 +157,7 @@ class Cost:
         # The head's gradient waits whole, beside one chunk of logits and their gradient.
         vocabulary = model.vocab_size / parallel.tp
         chunk = min(GPU_CHUNK_ELEMENTS if self.work.on_gpu else HOST_CHUNK_ELEMENTS, vocabulary * tokens)
-        learns = (
-            self.work.adapters is None or EMBEDDING in self.work.adapters.trained or HEAD in self.work.adapters.trained
-        )
-        table = vocabulary * row * learns
+        table = vocabulary * row * any(learns(name, self.work.adapters) for name in (EMBEDDING, HEAD))
         if rank < parallel.pp - 1:
             return tokens * held + max(layer, table * (rank == 0))
         head = tokens * (3 * row + 4 * model.hidden_size) + 12 * chunk

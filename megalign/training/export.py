@@ -13,6 +13,7 @@ from megalign.bridge.settings import Kernels, Parallel
 from megalign.errors import UserError
 from megalign.platform import ranks
 from megalign.platform.device import dtype_of
+from megalign.platform.disk import is_occupied
 from megalign.training.config import parse_run
 from megalign.training.saved import DESCRIPTION, Saved, find
 
@@ -21,7 +22,7 @@ def export(source: str, folder: Path, adapter: bool = False, model: str | None =
     """`model` is where LoRA's frozen weights are now, if they have moved."""
     if ranks.world_size() > 1:
         raise UserError("export runs in one process: start it without a launcher")
-    if folder.exists() and (folder.is_file() or any(folder.iterdir())):
+    if is_occupied(folder):
         raise UserError(f"cannot export to {folder}: it exists and is not empty")
     saved = find(source)
     run = parse_run(saved.index.settings)

@@ -33,6 +33,7 @@ class Saver:
         self.job, self.folder, self.engine, self.recipe = job, folder, engine, recipe
         # Read now: the model's folder may have moved by the time of a save.
         self.description = engine._description if ranks.rank() == 0 else {}
+        self.fingerprints = job.fingerprints if ranks.rank() == 0 else {}
         self.saved: Progress | None = None
         self.thread: threading.Thread | None = None
         self.failure: Exception | None = None
@@ -115,7 +116,7 @@ class Saver:
         index = Index(
             progress=progress,
             settings=dump_run(self.job.run),
-            fingerprints=self.job.fingerprints,
+            fingerprints=self.fingerprints,
             save_seconds=seconds,
             recipe=name,
             files=files | {name: zlib.crc32(recipe)},
