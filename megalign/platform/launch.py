@@ -34,7 +34,7 @@ def start_ranks[T](count: int, work: Callable[..., T], *args: Any) -> list[T]:
     """Call `work(*args)` in `count` new processes, and return their results by rank."""
     # CUDA does not survive a fork. Without it, ranks fork from one process that has imported Megatron for all.
     context: Any = multiprocessing.get_context("spawn" if CUDA else "forkserver")
-    context.set_forkserver_preload(["megalign.platform.adapt"])
+    context.set_forkserver_preload(["megalign.platform.preload"])
     # Starting this helper lets SIGTERM through again, so it must not start along with a rank.
     with signals.held():
         resource_tracker.ensure_running()
