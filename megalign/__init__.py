@@ -11,13 +11,21 @@ if TYPE_CHECKING:
     from megalign.engine.loss import Loss, Outputs
     from megalign.engine.settings import Moe, Optim
     from megalign.errors import NonFiniteError, UserError
+    from megalign.recipes.policy_gradient import PolicyGradient
+    from megalign.recipes.recipe import Recipe
+    from megalign.rollout.generator import Completion, Generator
+    from megalign.rollout.hf import HfGenerator
+    from megalign.rollout.settings import Sampling
 
 __version__ = "0.1.0"
 
 __all__ = [
     "Batch",
+    "Completion",
     "Engine",
+    "Generator",
     "Group",
+    "HfGenerator",
     "Kernels",
     "Lora",
     "Loss",
@@ -26,12 +34,27 @@ __all__ = [
     "Optim",
     "Outputs",
     "Parallel",
+    "PolicyGradient",
+    "Recipe",
     "Sample",
+    "Sampling",
     "UserError",
 ]
 
 # Cheapest first, and imported on demand: the command line must not wait for Megatron to print its help.
-_HOMES = ["errors", "bridge.settings", "engine.settings", "data.sample", "engine.loss", "engine.batch", "engine.engine"]
+_HOMES = [
+    "errors",
+    "bridge.settings",
+    "engine.settings",
+    "data.sample",
+    "engine.loss",
+    "rollout.generator",
+    "recipes.recipe",
+    "recipes.policy_gradient",
+    "engine.batch",
+    "rollout.hf",
+    "engine.engine",
+]
 
 
 def __getattr__(name: str) -> Any:

@@ -24,6 +24,14 @@ class OutOfMemoryError(MegalignError):
     """A rank ran out of memory, or was killed as the system kills one that does."""
 
 
+class RolloutError(MegalignError):
+    """Raised on every rank before a step has changed anything, so the run can be saved as it is."""
+
+
+class RewardError(RolloutError, UserError):
+    """A reward could not be had."""
+
+
 def nearest(word: str, known: Iterable[str]) -> str:
     return get_close_matches(word, list(known), n=1, cutoff=0)[0]
 

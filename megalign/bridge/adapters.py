@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from megalign.bridge.architecture import EMBEDDING, HEAD, Architecture, is_choice_bias, is_expert
+from megalign.bridge.architecture import EMBEDDING, HEAD, SCORE, Architecture, is_choice_bias, is_expert
 from megalign.bridge.settings import Lora
 from megalign.errors import UserError, nearest
 
@@ -55,7 +55,7 @@ class Adapters:
 
     @cached_property
     def trained(self) -> set[str]:
-        return {*self.shapes, *(f"{module}.weight" for module in self.full)}
+        return {*self.shapes, *(f"{module}.weight" for module in self.full), *[SCORE] * self.model.scalar}
 
     def start(self, name: str) -> Tensor:
         """From the distribution that `peft` uses. It is seeded by name, so it is the same under every layout."""

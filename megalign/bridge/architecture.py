@@ -5,7 +5,7 @@ It is read from the model's own modules, built without weights: a config may hol
 
 import copy
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any, Literal
 
@@ -15,7 +15,7 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from megalign.bridge.families import FAMILIES, Family
 
-EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+EMBEDDING, HEAD, SCORE = "model.embed_tokens.weight", "lm_head.weight", "score.weight"
 
 # `dynamic` and `longrope` pick frequencies by the longest row in a batch, so a sample's result depends on the others.
 ROPE_TYPES = ("default", "linear", "llama3", "yarn")
@@ -100,6 +100,20 @@ class Architecture:
     pad_token: int | None = field(compare=False)
     shapes: Mapping[str, tuple[int, ...]] = field(compare=False, repr=False)
     """Of every tensor, under the name that it has in a checkpoint's files."""
+
+    @property
+    def scalar(self) -> bool:
+        return SCORE in self.shapes
+
+    def with_scalar_head(self) -> "Architecture":
+        """The same layers under a head of one output, as in a sequence classifier with one label."""
+        body = {name: shape for name, shape in self.shapes.items() if name != HEAD}
+        return replace(self, tie_word_embeddings=False, shapes=body | {SCORE: (1, self.hidden_size)})
+
+    @property
+    def plainest_attention(self) -> str:
+        """Of those in `transformers`: SDPA needs less memory, but has no cap on scores and no sinks."""
+        return "eager" if self.attention_cap or self.sinks else "sdpa"
 
     def difference(self, other: "Architecture") -> str | None:
         """Why these layers cannot run the other's weights, if they cannot."""

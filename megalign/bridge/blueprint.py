@@ -4,6 +4,9 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Self
 
+import torch
+from torch import Tensor
+
 from megalign.bridge.adapters import Adapters, all_shapes, learns
 from megalign.bridge.checkpoint import Checkpoint
 from megalign.bridge.layout import check_layout
@@ -22,7 +25,7 @@ class Blueprint:
     kernels: Kernels = field(default_factory=Kernels)
     seed: int = 0
     random_b: bool = False
-    """LoRA's B starts at 0, and so does the first gradient of its A. A check of gradients needs both to be random."""
+    """LoRA's B and a new scalar head start at 0, and so do the gradients behind them. A check needs them random."""
 
     @cached_property
     def adapters(self) -> Adapters | None:
@@ -37,6 +40,13 @@ class Blueprint:
         """The shape of each tensor that learns, by its Hugging Face name."""
         shapes = all_shapes(self.checkpoint.architecture, self.adapters)
         return {name: shape for name, shape in shapes.items() if learns(name, self.adapters)}
+
+    def start(self, name: str) -> Tensor:
+        """A tensor of the model before any training."""
+        if name in self.checkpoint.files:
+            return self.checkpoint.tensor(name)
+        shape, generator = self.checkpoint.architecture.shapes[name], torch.Generator().manual_seed(0)
+        return torch.randn(shape, generator=generator) * (shape[-1] ** -0.5 * self.random_b)
 
     def checked(self) -> Self:
         """With `precision` resolved, once the layout is known to fit the model and the kernels to be here."""

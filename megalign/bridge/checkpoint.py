@@ -19,7 +19,7 @@ from safetensors import safe_open
 from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from megalign.bridge.architecture import EMBEDDING, HEAD, Architecture, UnsupportedError, read_architecture
+from megalign.bridge.architecture import EMBEDDING, HEAD, SCORE, Architecture, UnsupportedError, read_architecture
 from megalign.bridge.families import refusal
 from megalign.errors import UserError, first_line
 
@@ -31,7 +31,7 @@ FINGERPRINT_TENSORS = 64
 
 
 @contextmanager
-def _reading(what: object) -> Iterator[None]:
+def reading(what: object) -> Iterator[None]:
     """The libraries that read a checkpoint report a bad one through a dozen exception types."""
     try:
         yield
@@ -49,31 +49,36 @@ class Checkpoint:
     trust_remote_code: bool = False
     files: dict[str, Path] = field(default_factory=dict)
     """The file of each tensor. Empty until `with_weights`."""
+    scalar: bool = False
+    """Whether it is read as a model with a scalar head, which its files may lack."""
 
     @classmethod
-    def open(cls, name: str | os.PathLike[str], trust_remote_code: bool = False) -> Self:
+    def open(cls, name: str | os.PathLike[str], trust_remote_code: bool = False, scalar: bool = False) -> Self:
         """Find a model and check that it is supported, fetching none of its weights."""
         name = os.fspath(name)
-        folder = _locate(name, trust_remote_code)
+        folder = locate(name, trust_remote_code)
         path = folder / "config.json"
         if not path.is_file():
             raise UserError(f"model {name} has no config.json")
-        with _reading(path):
+        with reading(path):
             family = json.loads(path.read_text(encoding="utf-8")).get("model_type")
             if not refusal(family):
                 config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
                 family = config.model_type
         if reason := refusal(family):
             raise UserError(f"model {name} is not supported: its type is {family}, and {reason}")
-        checkpoint = cls(name, folder, config, trust_remote_code)
+        if scalar and all(kind.endswith("ForSequenceClassification") for kind in config.architectures or []):
+            config.architectures = None
+        checkpoint = cls(name, folder, config, trust_remote_code, scalar=scalar)
         config.architectures = [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[checkpoint.architecture.model_type]]
         return checkpoint
 
     @cached_property
     def architecture(self) -> Architecture:
-        with _reading(self.folder / "config.json"):
+        with reading(self.folder / "config.json"):
             try:
-                return read_architecture(self.config)
+                model = read_architecture(self.config)
+                return model.with_scalar_head() if self.scalar else model
             except UnsupportedError as error:
                 raise UserError(f"model {self.name} is not supported: {error}") from None
 
@@ -92,7 +97,7 @@ class Checkpoint:
     def tokenizer(self) -> PreTrainedTokenizerBase:
         if not self.has_tokenizer():
             raise UserError(f"model {self.name} has no tokenizer")
-        with _reading(f"the tokenizer of {self.name}"):
+        with reading(f"the tokenizer of {self.name}"):
             return AutoTokenizer.from_pretrained(self.folder, trust_remote_code=self.trust_remote_code)
 
     def with_weights(self) -> Self:
@@ -105,12 +110,14 @@ class Checkpoint:
             model = replace(self, config=copy.deepcopy(self.config))
             model.config.tie_word_embeddings = torch.equal(embedding, head)
         shapes = {name: list(shape) for name, shape in model.architecture.shapes.items()}
+        if SCORE not in stored:
+            shapes.pop(SCORE, None)
         if missing := [name for name in shapes if name not in stored]:
             raise UserError(f"model {self.name} lacks {len(missing)} of its tensors, such as {missing[0]}")
         paths = {file: self._fetch(file) for file in sorted({stored[name] for name in shapes})}
         files = {name: paths[stored[name]] for name in shapes}
         for path in paths.values():
-            with _reading(path), safe_open(path, "pt") as file:
+            with reading(path), safe_open(path, "pt") as file:
                 for name in (name for name in shapes if files[name] is path):
                     if (found := file.get_slice(name).get_shape()) != shapes[name]:
                         raise UserError(f"{path}: {name} has shape {found}, but config.json makes it {shapes[name]}")
@@ -133,16 +140,16 @@ class Checkpoint:
         """Of a few rows from all through the weights: enough to tell a model from its retrained self, at any size."""
         digest = hashlib.sha256()
         for name in sorted(self.files, key=lambda name: hashlib.sha256(name.encode()).digest())[:FINGERPRINT_TENSORS]:
-            with _reading(self.files[name]), safe_open(self.files[name], "pt") as file:
+            with reading(self.files[name]), safe_open(self.files[name], "pt") as file:
                 digest.update(file.get_slice(name)[:8].float().numpy().tobytes())
         return digest.hexdigest()
 
     def _stored_tensors(self) -> dict[str, str]:
         if (index := self.folder / INDEX).is_file() and not (self.folder / WEIGHTS).is_file():
-            with _reading(index):
+            with reading(index):
                 return dict(json.loads(index.read_text(encoding="utf-8"))["weight_map"])
         path = self._fetch(WEIGHTS)
-        with _reading(path), safe_open(path, "pt") as file:
+        with reading(path), safe_open(path, "pt") as file:
             return dict.fromkeys(file.keys(), WEIGHTS)
 
     def _fetch(self, file: str) -> Path:
@@ -151,7 +158,7 @@ class Checkpoint:
         if (self.folder / file).is_file():
             return self.folder / file
         if not Path(self.name).expanduser().is_dir():
-            with _reading(f"{file} of {self.name}"):
+            with reading(f"{file} of {self.name}"):
                 try:
                     # A snapshot's folder is named for its commit, so the weights belong to the config that we read.
                     return Path(hf_hub_download(self.name, file, revision=self.folder.name))
@@ -161,11 +168,11 @@ class Checkpoint:
 
 
 def _read(path: Path, name: str) -> Any:
-    with _reading(path), safe_open(path, "pt") as file:
+    with reading(path), safe_open(path, "pt") as file:
         return file.get_tensor(name)
 
 
-def _locate(name: str, trust_remote_code: bool) -> Path:
+def locate(name: str, trust_remote_code: bool) -> Path:
     path = Path(name).expanduser()
     if path.is_dir():
         return path

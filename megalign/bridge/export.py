@@ -81,17 +81,18 @@ def _appearing(folder: Path, workplace: Path | None) -> Iterator[Path]:
             shutil.rmtree(partial, ignore_errors=True)
 
 
-def _shards(weights: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
-    shard: dict[str, Tensor] = {}
+def buckets(weights: Iterable[tuple[str, Tensor]], limit: int) -> Iterator[dict[str, Tensor]]:
+    """Of at most `limit` bytes, or else of one tensor. Each is emptied when the next is asked for."""
+    bucket: dict[str, Tensor] = {}
     size = 0
     for name, tensor in weights:
-        if shard and size + tensor.nbytes > SHARD_BYTES:
-            yield shard
-            shard.clear()
+        if bucket and size + tensor.nbytes > limit:
+            yield bucket
+            bucket.clear()
             size = 0
-        shard[name] = tensor.cpu()
+        bucket[name] = tensor
         size += tensor.nbytes
-    yield shard
+    yield bucket
 
 
 def _save(tensors: dict[str, Tensor], path: Path) -> None:
@@ -109,7 +110,7 @@ def _holds(path: Path, shard: dict[str, Tensor]) -> bool:
 
 def _write_weights(folder: Path, weights: Iterable[tuple[str, Tensor]]) -> None:
     contents, size = [], 0
-    for number, shard in enumerate(_shards(weights), 1):
+    for number, shard in enumerate(buckets(((name, tensor.cpu()) for name, tensor in weights), SHARD_BYTES), 1):
         if not _holds(folder / str(number), shard):
             _save(shard, folder / "next")
             publish(folder / "next", folder / str(number))

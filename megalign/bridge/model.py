@@ -31,7 +31,7 @@ class Model:
 
     def __init__(self, blueprint: Blueprint, hollow: bool = False) -> None:
         """A `hollow` model's parameters have shapes, but no memory."""
-        self.checkpoint, self.adapters = blueprint.checkpoint, blueprint.adapters
+        self.checkpoint, self.adapters, self.start = blueprint.checkpoint, blueprint.adapters, blueprint.start
         _join(blueprint.parallel)
         self.config = _provider(blueprint, hollow)
         stages = range(blueprint.parallel.vpp) if blueprint.parallel.vpp > 1 else [None]
@@ -53,7 +53,7 @@ class Model:
         self.trained = [slot for slot in slots if slot.parameter.requires_grad]
 
     def load(self) -> None:
-        self.weights.load(self.checkpoint.tensor, self.base)
+        self.weights.load(self.start, self.base)
         if self.adapters:
             self.weights.load(self.adapters.start, self.added)
 
@@ -67,6 +67,10 @@ class Model:
     def _finish(self, chunk: Any, recompute: bool) -> None:
         if chunk.pre_process:
             finish_embedding(chunk.embedding.word_embeddings, self.checkpoint.architecture, recompute)
+        if chunk.post_process and self.checkpoint.scalar:
+            width, dtype = self.config.hidden_size, self.config.params_dtype
+            chunk.output_layer = torch.nn.Linear(width, 1, bias=False, device=device(), dtype=dtype)
+            vars(chunk.output_layer.weight)["sum_gradients_across_tp_domain"] = True
         if self.adapters:
             add_adapters(chunk, self.adapters)
         for module in chunk.modules():

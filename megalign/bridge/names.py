@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import megalign.platform.adapt  # noqa: F401
-from megalign.bridge.architecture import EMBEDDING, HEAD, Architecture
+from megalign.bridge.architecture import EMBEDDING, HEAD, SCORE, Architecture
 
 from megatron.bridge.models.conversion.mapping_registry import MegatronMappingRegistry
 from megatron.bridge.models.conversion.param_mapping import AutoMapping, GatedMLPMapping, QKVMapping, ReplicatedMapping
@@ -65,9 +65,10 @@ def projections(model: Architecture) -> dict[str, tuple[str, str]]:
 
 def registry(model: Architecture) -> MegatronMappingRegistry:
     present = {re.sub(r"\.\d+\.", ".*.", name) for name in model.shapes}
+    head = EMBEDDING if model.tie_word_embeddings else HEAD
     mappings = [
         AutoMapping("embedding.word_embeddings.weight", EMBEDDING),
-        AutoMapping("output_layer.weight", EMBEDDING if model.tie_word_embeddings else HEAD),
+        ReplicatedMapping("output_layer.weight", SCORE) if model.scalar else AutoMapping("output_layer.weight", head),
         ReplicatedMapping("decoder.final_layernorm.weight", "model.norm.weight"),
     ]
     for kind, ours, *theirs in _candidates(model):

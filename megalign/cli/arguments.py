@@ -4,7 +4,9 @@ from typing import Annotated
 
 import typer
 
-Source = Annotated[str, typer.Argument(metavar="METHOD|FILE.yaml", help="sft, dpo, or a file of settings.")]
+Source = Annotated[
+    str, typer.Argument(metavar="METHOD|FILE.yaml", help="A method, such as sft, dpo or grpo, or a file of settings.")
+]
 Overrides = Annotated[
     list[str] | None,
     typer.Argument(metavar="[key=value ...]", help="Such as model=NAME data.train=FILE output=FOLDER parallel.tp=2."),

@@ -24,10 +24,11 @@ def inspect(
 
     from megalign.bridge.checkpoint import Checkpoint
     from megalign.platform import ranks
-    from megalign.training.job import load_data
+    from megalign.training.sources import load_data
 
     checkpoint = Checkpoint.open(run.model, run.trust_remote_code)
-    train, evals = load_data(run, checkpoint)
+    data = load_data(run, checkpoint)
+    train = data.train
     if ranks.rank() != 0:
         return
     if as_json:
@@ -40,7 +41,7 @@ def inspect(
         for number, sample in enumerate(group, 1):
             typer.secho(f"row {row}, sample {number}: {len(sample.tokens)} tokens, {sample.scored} «scored»", bold=True)
             typer.echo(_marked(sample, tokenizer) + "\n")
-    for name, dataset in {"train": train, **evals}.items():
+    for name, dataset in data.named().items():
         print(f"{name}: {dataset.summary()}\n  {_counts(dataset, run.train.share_prefixes)}")
 
 

@@ -25,12 +25,7 @@ class ChatEncoder:
         """Scores all that the template writes for each assistant turn of `answer`, after its generation prompt."""
         chat = prompt + answer
         text = self._render(chat, tools)
-        if SURROGATE.search(text):
-            raise ValueError("the text holds half of a surrogate pair, such as \\ud83d on its own")
-        # The template writes the special tokens that the model expects; the tokenizer must not add a second BOS.
-        encoded = self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-        if not encoded["input_ids"]:
-            raise ValueError("the chat template made no tokens of this chat")
+        encoded = self._tokenise(text)
         ends = np.array([end for _, end in encoded["offset_mapping"]])
         mask = np.zeros(len(ends), bool)
         for turn in range(len(prompt), len(chat)):
@@ -39,6 +34,19 @@ class ChatEncoder:
                 mask |= (start < ends) & (ends <= stop)
         mask[0] = False
         return Sample(encoded["input_ids"], mask)
+
+    def open_turn(self, chat: list[Message], tools: list[Any] | None) -> list[int]:
+        """The ids of a chat and of the generation prompt that follows it."""
+        return self._tokenise(self._render(chat, tools, generation_prompt=True))["input_ids"]
+
+    def _tokenise(self, text: str) -> Any:
+        if SURROGATE.search(text):
+            raise ValueError("the text holds half of a surrogate pair, such as \\ud83d on its own")
+        # The template writes the special tokens that the model expects; the tokenizer must not add a second BOS.
+        encoded = self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+        if not encoded["input_ids"]:
+            raise ValueError("the chat template made no tokens of this chat")
+        return encoded
 
     def _render(self, chat: list[Message], tools: list[Any] | None, generation_prompt: bool = False) -> str:
         try:

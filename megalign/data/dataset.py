@@ -1,16 +1,21 @@
 """From the `data` settings to the groups that a run trains and evaluates on."""
 
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from hashlib import sha256
 
 import numpy as np
 
 from megalign.data.chat import ChatEncoder
+from megalign.data.files import Place
 from megalign.data.records import Record, read_records
 from megalign.data.sample import Group, Sample, samples_of
 from megalign.data.settings import Data
 from megalign.errors import UserError
+
+INLINE = "data.prompts"
+"""Stands for a path where the rows are in the settings."""
 
 
 @dataclass(frozen=True)
@@ -48,9 +53,9 @@ class Loader:
     max_length: int
     vocabulary: int
 
-    def load(self, seed: int) -> tuple[Dataset, dict[str, Dataset]]:
-        """The training set, and the evaluation sets by the prefix of their metrics."""
-        train, wanted = self._read(self.settings.train), self.settings.eval
+    def load(self, seed: int, path: str | None = None) -> tuple[Dataset, dict[str, Dataset]]:
+        """The training set (`path` outranks the settings), and the evaluation sets by the prefix of their metrics."""
+        train, wanted = self.read(path or self.settings.train or INLINE), self.settings.eval
         if isinstance(wanted, float):
             held = max(1, round(wanted * len(train.groups)))
             if held >= len(train.groups):
@@ -59,14 +64,13 @@ class Loader:
             held_out = replace(train.take(sorted(order[:held])), dropped=Counter())
             return train.take(sorted(order[held:])), {"eval": held_out}
         if isinstance(wanted, str):
-            return train, {"eval": self._read(wanted)}
-        return train, {f"eval/{name}": self._read(path) for name, path in (wanted or {}).items()}
+            return train, {"eval": self.read(wanted)}
+        return train, {f"eval/{name}": self.read(path) for name, path in (wanted or {}).items()}
 
-    def _read(self, path: str) -> Dataset:
+    def read(self, path: str) -> Dataset:
         formats, rows, groups, dropped = set(), [], list[Group](), Counter[str]()
-        for row, record in enumerate(read_records(path, self.settings.format)):
-            formats.add(record.format)
-            group = self._fit(self._encode(record))
+        for row, (format, group) in enumerate(self._groups(path)):
+            formats.add(format)
             if isinstance(group, str):
                 dropped[group] += 1
             else:
@@ -76,6 +80,15 @@ class Loader:
             raise UserError(f"{path} has no usable row: {', '.join(_reasons(dropped)) or 'it is empty'}")
         return Dataset(path, sorted(formats), rows, groups, dropped)
 
+    def _groups(self, path: str) -> Iterator[tuple[str, Group | str]]:
+        """Each row's format, and its group or the reason to drop it."""
+        for record in read_records(path, self.settings.format):
+            yield record.format, self._fit(self._encode(record))
+
+    def _check_ids(self, samples: Group, place: Place) -> None:
+        if (token := max(sample.tokens.max() for sample in samples)) >= self.vocabulary:
+            raise place.error(f"the tokenizer gives id {token}, but the model has {self.vocabulary} tokens")
+
     def _encode(self, record: Record) -> list[Sample]:
         if self.pairs != (record.format == "preference"):
             needed = "a chosen and a rejected answer" if self.pairs else "one answer"
@@ -84,8 +97,7 @@ class Loader:
             samples = [self.encoder.encode(record.prompt, answer, record.tools) for answer in record.answers]
         except ValueError as error:
             raise record.place.error(error) from error
-        if (token := max(sample.tokens.max() for sample in samples)) >= self.vocabulary:
-            raise record.place.error(f"the tokenizer gives id {token}, but the model has {self.vocabulary} tokens")
+        self._check_ids(samples, record.place)
         return samples
 
     def _fit(self, samples: list[Sample]) -> list[Sample] | str:

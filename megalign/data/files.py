@@ -19,9 +19,13 @@ SURROGATE = re.compile("[\ud800-\udfff]")
 class Place:
     path: str
     line: int
+    unit: str = "line"
+
+    def __str__(self) -> str:
+        return f"{self.path}, {self.unit} {self.line}"
 
     def error(self, problem: object) -> UserError:
-        return UserError(f"{self.path}, line {self.line}: {problem}")
+        return UserError(f"{self}: {problem}")
 
 
 def read_rows(path: str) -> Iterator[tuple[Place, dict[str, Any]]]:

@@ -12,6 +12,7 @@ from megalign.data.settings import Format
 Message = dict[str, Any]
 
 ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
+PROMPT_KEYS = ["prompt", "messages", "instruction", "question", "problem", "chosen", "input", "text"]
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ class Record:
 def read_records(path: str, format: Format | None = None) -> Iterator[Record]:
     for place, row in read_rows(path):
         try:
-            fields = _plain_keys(row)
+            fields = plain_keys(row)
             found = format or _detect(fields)
             required, read = FORMATS[found]
             if missing := [key for key in required if key not in fields]:
@@ -41,7 +42,28 @@ def read_records(path: str, format: Format | None = None) -> Iterator[Record]:
             raise place.error(error) from error
 
 
-def _plain_keys(fields: dict[str, Any]) -> dict[str, Any]:
+def read_prompt(row: dict[str, Any], format: Format | None = None) -> tuple[list[Message], list[Any] | None]:
+    """The chat that a row of any format asks to have continued, and its tools. Stored answers are left out."""
+    fields = plain_keys(row)
+    keys = {"preference": ["chosen"], "messages": ["messages"], "alpaca": ["instruction"], "completion": ["prompt"]}
+    wanted = ["prompt"] * (format == "preference") + keys[format] if format else PROMPT_KEYS
+    key = next((key for key in wanted if key in fields), None)
+    if key is None:
+        raise ValueError(f"the fields ({', '.join(fields)}) hold no prompt, which is one of {', '.join(wanted)}")
+    if key == "instruction":
+        chat = _alpaca(fields | {"output": ""})[0]
+    elif key == "chosen":
+        chat = _preference({"rejected": fields["chosen"]} | fields)[0]
+    else:
+        chat = _system(fields, _turns(fields, key, "user"))
+    while chat and chat[-1]["role"] == "assistant":
+        chat = chat[:-1]
+    if not any(message["role"] == "user" for message in chat):
+        raise ValueError(f"{key!r} has no user turn to answer")
+    return chat, _tools(fields.get("tools"))
+
+
+def plain_keys(fields: dict[str, Any]) -> dict[str, Any]:
     """Keys in lower case, without those that a table's export filled with null."""
     return {key.strip().lower(): value for key, value in fields.items() if value is not None}
 
@@ -67,7 +89,7 @@ def _text(value: Any, key: str) -> str:
 def _message(value: Any, key: str) -> Message:
     if not isinstance(value, dict):
         raise ValueError(f"{key!r} must hold messages, each an object with a role and content")
-    message = _plain_keys(value)
+    message = plain_keys(value)
     role = str(message.get("role")).strip().lower()
     if role not in ROLES:
         raise ValueError(f"a message in {key!r} has the role {message.get('role')!r}, not one of {', '.join(ROLES)}")

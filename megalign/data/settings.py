@@ -22,7 +22,9 @@ RESERVED = {
 
 
 class Data(Settings):
-    train: str = Field(min_length=1)
+    train: str | None = Field(None, min_length=1)
+    prompts: list[str | dict[str, Any]] | None = Field(None, min_length=1)
+    """In place of `train`, for an online method: texts, or whole rows."""
     eval: float | str | dict[str, str] | None = None
     """A file, files by name, or the fraction of `train` to hold out."""
     format: Format | None = None
@@ -41,6 +43,11 @@ class Data(Settings):
         if not 0 < fraction < 1:
             raise ValueError("a fraction to hold out lies between 0 and 1")
         return fraction
+
+    @field_validator("prompts", mode="before")
+    @classmethod
+    def _one_or_many(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str) else value
 
     @field_validator("template_kwargs")
     @classmethod

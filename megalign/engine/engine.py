@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from functools import cached_property
 from pathlib import Path
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor
@@ -21,6 +21,7 @@ from megalign.bridge.settings import Kernels, Lora, Parallel
 from megalign.data.sample import Group, samples_of
 from megalign.engine import state
 from megalign.engine.batch import Batch, Totals
+from megalign.engine.head import Softmax
 from megalign.engine.loss import LossFunction, Outputs
 from megalign.engine.optimizer import Optimizer
 from megalign.engine.packing import Packer
@@ -94,33 +95,44 @@ class Engine:
         )
 
     def forward(
-        self, groups: Sequence[Group], *, weights: Literal["current", "reference"] = "current"
+        self,
+        groups: Sequence[Group],
+        *,
+        weights: Literal["current", "reference"] = "current",
+        temperature: float = 1.0,
+        entropy: bool = False,
     ) -> list[Outputs]:
         """The outputs of each sample, on the CPU and in the caller's order, without gradients."""
         self._check(groups)
+        softmax = self._softmax(temperature, entropy)
         if weights not in ("current", "reference"):
             raise UserError(f"weights is 'current' or 'reference', not {weights!r}")
 
         def finish(indices: list[int], out: Outputs) -> dict[str, Tensor]:
-            return {"logprobs": out.logprobs}
+            return vars(out)
 
         # An overlapped gather that ended during the pass would land in the reference's weights.
         self._settle()
         with self._reference.in_use() if weights == "reference" else nullcontext():
-            reports = self._schedule.run(self._model.chunks, groups, finish, backward=False).reports
+            reports = self._schedule.run(self._model.chunks, groups, softmax, finish, backward=False).reports
         outputs: list[list[Outputs]] = [[] for _ in groups]
         for indices, results in reports:
-            rows = iter(results["logprobs"])
-            for index in indices:
-                outputs[index] = [Outputs(torch.tensor(next(rows)[: sample.scored])) for sample in groups[index]]
+            owners = [(index, sample) for index in indices for sample in groups[index]]
+            for row, (index, sample) in enumerate(owners):
+                own = {name: torch.tensor(result[row, : sample.scored]) for name, result in results.items()}
+                outputs[index].append(Outputs(**own))
         return [output for group in outputs for output in group]
 
-    def evaluate(self, groups: Sequence[Group], loss: LossFunction) -> dict[str, float]:
+    def evaluate(
+        self, groups: Sequence[Group], loss: LossFunction, *, temperature: float = 1.0, entropy: bool = False
+    ) -> dict[str, float]:
         """The metrics that `forward_backward` would give, without gradients."""
         self._check(groups)
-        return self._measure(groups, loss, Totals.of(groups), backward=False)
+        return self._measure(groups, loss, Totals.of(groups), self._softmax(temperature, entropy), backward=False)
 
-    def forward_backward(self, groups: Sequence[Group], loss: LossFunction) -> dict[str, float]:
+    def forward_backward(
+        self, groups: Sequence[Group], loss: LossFunction, *, temperature: float = 1.0, entropy: bool = False
+    ) -> dict[str, float]:
         """The gradients of one whole step. Returns `loss`, the loss's own metrics, `tokens` and `computed_tokens`."""
         self._check(groups)
         if self._has_gradients:
@@ -130,7 +142,7 @@ class Engine:
         parallel = self._blueprint.parallel
         place = ranks.rank() // (1 if parallel.sequence else parallel.tp)
         with seeded(self._blueprint.seed, self._optimizer.updates, place):
-            metrics = self._measure(groups, loss, Totals.of(groups), backward=True)
+            metrics = self._measure(groups, loss, Totals.of(groups), self._softmax(temperature, entropy), backward=True)
         if not math.isfinite(metrics["loss"]):
             raise NonFiniteError(f"the loss is {metrics['loss']}; the weights were not updated")
         self._has_gradients = True
@@ -169,14 +181,23 @@ class Engine:
     def _export(self, folder: Path, weights: Iterator[tuple[str, Tensor]], workplace: Path | None = None) -> None:
         _write(folder, weights, lambda path: write_model(path, weights, self._description, workplace))
 
-    def _evaluate_part(self, groups: Sequence[Group], loss: LossFunction, whole: Totals) -> dict[str, float]:
-        return self._measure(groups, loss, whole, backward=False)
+    def _evaluate_part(
+        self, groups: Sequence[Group], loss: LossFunction, whole: Totals, **outputs: Any
+    ) -> dict[str, float]:
+        return self._measure(groups, loss, whole, self._softmax(**outputs), backward=False)
 
     def _snapshot(self) -> Snapshot:
         return state.snapshot(self._model, self._optimizer)
 
     def _restore(self, folder: Path, updates: int) -> None:
         state.restore(self._model, self._optimizer, folder, updates)
+
+    def _forget_moments(self) -> None:
+        self._optimizer.restart()
+
+    @property
+    def _updates(self) -> int:
+        return self._optimizer.updates
 
     @cached_property
     def _description(self) -> dict[str, bytes]:
@@ -193,7 +214,9 @@ class Engine:
         if "_optimizer" in vars(self):
             self._optimizer.settle()
 
-    def _measure(self, groups: Sequence[Group], loss: LossFunction, totals: Totals, backward: bool) -> dict[str, float]:
+    def _measure(
+        self, groups: Sequence[Group], loss: LossFunction, totals: Totals, softmax: Softmax, backward: bool
+    ) -> dict[str, float]:
         def finish(indices: list[int], out: Outputs) -> dict[str, Tensor]:
             result = loss(out, Batch([groups[index] for index in indices], totals, device()))
             return {"loss": result.value, **result.metrics}
@@ -203,7 +226,7 @@ class Engine:
             layers = self._blueprint.checkpoint.architecture.layers
             balance = Balance(self._moe.aux_loss, tokens * sum(layer.sparse for layer in layers))
         chunks = self._optimizer.chunks if backward else self._model.chunks
-        done = self._schedule.run(chunks, groups, finish, backward, balance)
+        done = self._schedule.run(chunks, groups, softmax, finish, backward, balance)
         metrics: dict[str, float] = {}
         for _, shares in done.reports:
             for name, share in shares.items():
@@ -211,6 +234,12 @@ class Engine:
         if balance:
             metrics["aux_loss"] = done.aux_loss
         return metrics | {"tokens": tokens, "computed_tokens": done.computed_tokens}
+
+    def _softmax(self, temperature: float = 1.0, entropy: bool = False) -> Softmax:
+        if not 0 < temperature < math.inf:
+            raise UserError(f"temperature must be above 0, not {temperature}")
+        model = self._blueprint.checkpoint.architecture
+        return Softmax(model.vocab_size, model.logit_cap, temperature, entropy)
 
     def _check(self, groups: Sequence[Group]) -> None:
         if not groups or not all(isinstance(group, Sequence) and group for group in groups):

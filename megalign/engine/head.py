@@ -1,9 +1,11 @@
-"""Log-probabilities of given tokens, with the vocabulary split over tensor-parallel ranks and taken in chunks.
+"""From hidden states to what a loss reads, with the work split over tensor-parallel ranks.
 
-Chunks run along the vocabulary, not the tokens: each row of the weight is then read, and its gradient written, once.
+Logits are taken in chunks along the vocabulary, not the tokens: each row of the weight is then read, and its gradient
+written, once.
 """
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -15,8 +17,17 @@ from megalign.platform.device import CHUNK_ELEMENTS
 MIN_CHUNK = 512
 
 
+@dataclass(frozen=True)
+class Softmax:
+    vocabulary: int
+    """Ids from here on pad the weight, and get no probability."""
+    cap: float | None = None
+    temperature: float = 1.0
+    entropy: bool = False
+
+
 def _chunks(
-    hidden: Tensor, weight: Tensor, targets: Tensor, rows: int, cap: float | None
+    hidden: Tensor, weight: Tensor, targets: Tensor, rows: int, softmax: Softmax
 ) -> Iterator[tuple[slice, Tensor, Tensor, Tensor]]:
     """Rows of the weight, their fp32 logits, each target's column among those, and whether it is among them."""
     width = max(MIN_CHUNK, CHUNK_ELEMENTS // max(1, len(hidden)) // MIN_CHUNK * MIN_CHUNK)
@@ -24,47 +35,62 @@ def _chunks(
         stop = min(start + width, rows)
         column = (targets - start).clamp(0, stop - start - 1)
         logits = (hidden @ weight[start:stop].T).float()
-        if cap:
-            logits.div_(cap).tanh_().mul_(cap)
+        if softmax.cap:
+            logits.div_(softmax.cap).tanh_().mul_(softmax.cap)
+        if softmax.temperature != 1:
+            logits.div_(softmax.temperature)
         yield slice(start, stop), logits, column[:, None], (column == targets - start)[:, None]
+
+
+def _joined(parts: Tensor) -> Tensor:
+    """`parts` is [parts of the vocabulary, 3, ...]: the log-normaliser, the target's logit or 0, and the mean logit."""
+    normalisers, chosen, means = parts.unbind(1)
+    return torch.stack([normalisers.logsumexp(0), chosen.sum(0), (normalisers.softmax(0) * means).sum(0)])
 
 
 class TargetLogprobs(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, vocabulary: int, cap: float | None, group: Any
-    ) -> Tensor:
-        """`hidden` is [predictions, width] and `targets` is [predictions].
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, softmax: Softmax, group: Any) -> Tensor:
+        """Gives [1, predictions] of log-probs, or with the entropies, [2, predictions].
 
-        `weight` is this rank's rows of the padded vocabulary; ids from `vocabulary` on get no probability.
+        `hidden` is [predictions, width], `targets` is [predictions], and `weight` is this rank's rows.
         """
         first = group.rank() * len(weight)
-        targets, rows = targets - first, min(len(weight), vocabulary - first)
-        found = hidden.new_zeros((2, len(hidden), 1), dtype=torch.float32)
-        normaliser, chosen = found[0].fill_(-torch.inf), found[1]
-        for _, logits, column, inside in _chunks(hidden, weight, targets, rows, cap):
-            torch.logaddexp(normaliser, logits.logsumexp(-1, keepdim=True), out=normaliser)
-            chosen += logits.gather(-1, column).where(inside, 0)
+        targets, rows = targets - first, min(len(weight), softmax.vocabulary - first)
+        found = hidden.new_zeros((3, len(hidden), 1), dtype=torch.float32)
+        found[0] = -torch.inf
+        for _, logits, column, inside in _chunks(hidden, weight, targets, rows, softmax):
+            mean = (logits.softmax(-1) * logits).sum(-1, keepdim=True) if softmax.entropy else found[2]
+            part = torch.stack([logits.logsumexp(-1, keepdim=True), logits.gather(-1, column).where(inside, 0), mean])
+            found = _joined(torch.stack([found, part]))
         if group.size() > 1 and len(hidden):
-            everyone = found.new_empty((2 * group.size(), len(hidden), 1))
+            everyone = found.new_empty((3 * group.size(), len(hidden), 1))
             dist.all_gather_into_tensor(everyone, found, group=group)
-            normaliser, chosen = everyone[0::2].logsumexp(0), everyone[1::2].sum(0)
-        ctx.save_for_backward(hidden, weight, targets, normaliser)
-        ctx.rows, ctx.cap = rows, cap
-        return (chosen - normaliser).squeeze(-1)
+            found = _joined(everyone.unflatten(0, (-1, 3)))
+        normaliser, chosen, mean = found
+        ctx.save_for_backward(hidden, weight, targets, normaliser, mean)
+        ctx.rows, ctx.softmax = rows, softmax
+        return torch.stack([chosen - normaliser, normaliser - mean][: 1 + softmax.entropy]).squeeze(-1)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grads: Tensor) -> tuple[Tensor | None, ...]:
         """The gradient of `hidden` is this rank's part: the caller sums it over the group."""
-        hidden, weight, targets, normaliser = ctx.saved_tensors
-        grad = grad[:, None]
+        (hidden, weight, targets, normaliser, mean), softmax = ctx.saved_tensors, ctx.softmax
+        grads = grads[..., None] / softmax.temperature
         grad_hidden = torch.zeros_like(hidden, dtype=torch.float32)
         grad_weight = torch.zeros_like(weight) if ctx.needs_input_grad[1] else None
-        for rows, logits, column, inside in _chunks(hidden, weight, targets, ctx.rows, ctx.cap):
-            slope = 1 - (logits / ctx.cap).square() if ctx.cap else None
-            grad_logits = logits.sub_(normaliser).exp_().mul_(-grad).scatter_add_(-1, column, grad.where(inside, 0))
+        for rows, logits, column, inside in _chunks(hidden, weight, targets, ctx.rows, softmax):
+            slope = 1 - (logits * (softmax.temperature / softmax.cap)).square() if softmax.cap else None
+            pull = (mean - logits).mul_(grads[1]).sub_(grads[0]) if softmax.entropy else -grads[0]
+            grad_logits = logits.sub_(normaliser).exp_().mul_(pull).scatter_add_(-1, column, grads[0].where(inside, 0))
             grad_logits = (grad_logits if slope is None else grad_logits * slope).to(hidden.dtype)
             grad_hidden += grad_logits @ weight[rows]
             if grad_weight is not None:
                 torch.mm(grad_logits.T, hidden, out=grad_weight[rows])
-        return grad_hidden.to(hidden.dtype), grad_weight, None, None, None, None
+        return grad_hidden.to(hidden.dtype), grad_weight, None, None, None
+
+
+def partial_values(hidden: Tensor, weight: Tensor, group: Any) -> Tensor:
+    """[1, predictions]: this rank's channels' share of a scalar head, which the caller sums over the group."""
+    own_weight, own_hidden = (whole.tensor_split(group.size(), -1)[group.rank()] for whole in (weight, hidden))
+    return own_weight.float() @ own_hidden.float().T

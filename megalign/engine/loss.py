@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NoReturn
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -12,10 +12,21 @@ if TYPE_CHECKING:
     from megalign.engine.batch import Batch
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, init=False, repr=False, eq=False)
 class Outputs:
+    """Each is fp32: [samples, scored tokens] with zeros as padding, or [scored tokens] for one sample."""
+
     logprobs: Tensor
-    """Of the scored tokens, in fp32: [samples, scored tokens] with zeros as padding, or [scored tokens] for one."""
+    entropy: Tensor
+    """Of the distribution that each token comes from, if the call asked for it."""
+    values: Tensor
+    """A critic's, in place of the other two: of the state before each token."""
+
+    def __init__(self, logprobs: Tensor | None = None, **others: Tensor) -> None:
+        vars(self).update(others if logprobs is None else {"logprobs": logprobs, **others})
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(f"this pass gave {' and '.join(vars(self))}, not {name}")
 
 
 class Loss:

@@ -124,6 +124,15 @@ class Optimizer:
         for chunk in self.chunks:
             chunk.start_param_sync(force_sync=True)
 
+    def restart(self) -> None:
+        """From here on, as a new optimizer of these weights."""
+        self.updates = 0
+        for _, _, _, adam, inner in self._owned():
+            if adam.state[inner]:
+                for name in MOMENTS:
+                    adam.state[inner][name].zero_()
+                self._set_count(adam, inner)
+
     def _owned(self) -> Iterator[tuple[Tensor, int, Tensor, Any, Tensor]]:
         """A parameter, its part's start and device tensor, its Adam, and the fp32 tensor that this updates."""
         for part in self.parts:

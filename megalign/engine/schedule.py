@@ -16,7 +16,7 @@ from megalign.bridge.architecture import Architecture
 from megalign.bridge.layers import all_tokens
 from megalign.bridge.plan import Balance, Plan, Planner
 from megalign.data.sample import Group, samples_of
-from megalign.engine.head import TargetLogprobs
+from megalign.engine.head import Softmax, TargetLogprobs, partial_values
 from megalign.engine.loss import Outputs
 from megalign.engine.packing import Packer
 from megalign.engine.tree import Tree, build_tree
@@ -47,8 +47,15 @@ class Schedule:
         self.model = model
 
     def run(
-        self, chunks: list[Any], groups: Sequence[Group], finish: Finish, backward: bool, balance: Balance | None = None
+        self,
+        chunks: list[Any],
+        groups: Sequence[Group],
+        softmax: Softmax,
+        finish: Finish,
+        backward: bool,
+        balance: Balance | None = None,
     ) -> Pass:
+        names = ["values"] if self.model.scalar else ["logprobs", "entropy"]
         microbatches = self.packer.deal(groups)[parallel_state.get_data_parallel_rank()]
         trees = [
             build_tree(samples_of([groups[index] for index in indices]), self.packer.share, self.planner.multiple)
@@ -56,11 +63,11 @@ class Schedule:
         ]
         finished: list[tuple[list[int], dict[str, Tensor]]] = []
 
-        def loss_step(indices: list[int], logprobs: Tensor) -> tuple[Tensor, int, None]:
+        def loss_step(indices: list[int], outputs: Tensor) -> tuple[Tensor, int, None]:
             # Other ranks wait for this backward pass, so it has to reach the model even if the loss does not.
-            loss = logprobs[:0].sum()
+            loss = outputs[:0].sum()
             if indices:
-                results = finish(indices, Outputs(logprobs))
+                results = finish(indices, Outputs(**dict(zip(names, outputs, strict=False))))
                 finished.append((indices, {name: result.detach() for name, result in results.items()}))
                 loss = loss + results.get("loss", 0)
             return loss, 0, None
@@ -73,7 +80,7 @@ class Schedule:
                 position_ids=None,
                 attention_mask=None,
                 packed_seq_params=plan,
-                output_processor=partial(self._head, tree, plan),
+                output_processor=partial(self._head, tree, plan, softmax),
             )
             return output, partial(loss_step, indices)
 
@@ -103,13 +110,14 @@ class Schedule:
         self,
         tree: Tree,
         plan: Plan,
+        softmax: Softmax,
         hidden_states: Tensor,
         output_layer: Any,
         output_weight: Tensor | None,
         config: Any,
         **_: Any,
     ) -> Tensor:
-        """From the last layer's [tokens, 1, width] to log-probs of [samples, scored tokens]."""
+        """From the last layer's [tokens, 1, width] to [kinds of output, samples, scored tokens]."""
         group = self.planner.tp
         hidden = all_tokens(hidden_states, config.sequence_parallel)
         own = np.flatnonzero(np.isin(tree.sources, plan.places))
@@ -117,14 +125,16 @@ class Schedule:
         weight = output_layer.weight if output_weight is None else output_weight
         # The output layer is never called, so its hook never waits for an overlapped gather.
         ensure_params_ready([weight])
-        targets = _on_device(tree.targets[own])
-        logprobs = TargetLogprobs.apply(hidden, weight, targets, self.model.vocab_size, self.model.logit_cap, group)
+        if self.model.scalar:
+            outputs = tensor_parallel.reduce_from_tensor_model_parallel_region(partial_values(hidden, weight, group))
+        else:
+            outputs = TargetLogprobs.apply(hidden, weight, _on_device(tree.targets[own]), softmax, group)
         if self.planner.cp.size() == 1:
-            return F.pad(logprobs, (0, 1))[_on_device(tree.unpack)]
+            return F.pad(outputs, (0, 1))[:, _on_device(tree.unpack)]
         # Every rank computes the whole loss. Going back, this sum does nothing, so each keeps its own tokens' gradient.
-        everyone = logprobs.new_zeros(len(tree.sources) + 1).index_put((_on_device(own),), logprobs)
+        everyone = outputs.new_zeros(len(outputs), len(tree.sources) + 1).index_copy(1, _on_device(own), outputs)
         everyone = tensor_parallel.reduce_from_tensor_model_parallel_region(everyone, group=self.planner.cp)
-        return everyone[_on_device(tree.unpack)]
+        return everyone[:, _on_device(tree.unpack)]
 
 
 def _on_device(array: Any) -> Tensor:

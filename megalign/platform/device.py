@@ -86,3 +86,9 @@ def has_flash_attention(dtype: torch.dtype, head_width: int) -> bool:
 def to_host(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor in host memory, from which it can return to the device quickly."""
     return tensor.cpu().pin_memory() if CUDA else tensor
+
+
+def give_back_memory() -> None:
+    """Free the blocks that PyTorch's allocator keeps, before work whose tensors have other sizes."""
+    if CUDA:
+        torch.cuda.empty_cache()

@@ -3,6 +3,7 @@
 import atexit
 import itertools
 import os
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 from functools import cache
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from megalign.errors import UserError
 from megalign.platform.device import BACKEND, CUDA
 
 TIMEOUT = timedelta(minutes=30)
@@ -84,3 +86,24 @@ def gather[T](value: T, group: Any = None) -> list[T]:
     values: list[Any] = [None] * dist.get_world_size(group)
     dist.all_gather_object(values, value, group=group)
     return values
+
+
+def on_leader[T](work: Callable[[], T]) -> T:
+    """Rank 0 does it, and every rank gets the result or the user's error."""
+    outcome: list[Any] = [None, None]
+    if rank() == 0:
+        try:
+            outcome[0] = work()
+        except UserError as error:
+            outcome[1] = str(error)
+    dist.broadcast_object_list(outcome)
+    if outcome[1] is not None:
+        raise UserError(outcome[1])
+    return outcome[0]
+
+
+def in_step(work: Iterator[object], between: Callable[[], None]) -> None:
+    """Do this rank's work, a piece at a time. All ranks call `between` together, until none has a piece left."""
+    done = object()
+    while any(gather(next(work, done) is not done)):
+        between()

@@ -3,8 +3,39 @@
 Importing a recipe must not import torch, which takes seconds: a mistyped key is reported at once.
 """
 
+import inspect
+import re
+
+from megalign.errors import UserError
+from megalign.platform import userfile
 from megalign.recipes.dpo import Dpo
+from megalign.recipes.grpo import Grpo
+from megalign.recipes.iterative_dpo import IterativeDpo
+from megalign.recipes.ppo import Ppo
 from megalign.recipes.recipe import Recipe
+from megalign.recipes.reinforce import Reinforce
 from megalign.recipes.sft import Sft
 
-RECIPES: dict[str, type[Recipe]] = {"sft": Sft, "dpo": Dpo}
+RECIPES: dict[str, type[Recipe]] = {
+    "sft": Sft,
+    "dpo": Dpo,
+    "reinforce": Reinforce,
+    "grpo": Grpo,
+    "ppo": Ppo,
+    "iterative_dpo": IterativeDpo,
+}
+
+
+def find_recipe(method: object) -> type[Recipe]:
+    """A user's own is `file.py:Name`, and finding it runs that file."""
+    if not isinstance(method, str) or not (method in RECIPES or userfile.is_named(method)):
+        raise UserError(f"method must be one of {', '.join(RECIPES)}, or file.py:Name, not {method!r}")
+    found = RECIPES.get(method) or userfile.load(method)
+    if not (isinstance(found, type) and issubclass(found, Recipe)) or inspect.isabstract(found):
+        raise UserError(f"{method} must be a subclass of megalign.Recipe that has a loss")
+    return found
+
+
+def section_of(method: str) -> str:
+    """The name under which its own settings stand: for `file.py:BestOfN`, `best_of_n`."""
+    return re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", method.rpartition(":")[2]).lower()

@@ -13,6 +13,8 @@ from megalign.recipes.reference import ReferenceLogprobs
 from megalign.settings import Settings
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from megalign.engine.batch import Batch
 
 
@@ -41,15 +43,20 @@ class Dpo(Recipe):
         self.reference.restore(state)
 
     def loss(self, out: Outputs, batch: "Batch") -> Loss:
-        from torch.nn.functional import logsigmoid
+        return dpo_loss(out, batch, self.settings.beta)
 
-        reward = self.settings.beta * (out.logprobs - batch["reference_logprobs"]).sum(-1)
-        chosen, rejected = reward[0::2], reward[1::2]
-        margin = chosen - rejected
-        return Loss(
-            batch.group_mean(-logsigmoid(margin)),
-            accuracy=batch.group_mean(margin > 0),
-            margin=batch.group_mean(margin),
-            chosen_reward=batch.group_mean(chosen),
-            rejected_reward=batch.group_mean(rejected),
-        )
+
+def dpo_loss(out: Outputs, batch: "Batch", beta: float, least: "Tensor | float" = 0.0) -> Loss:
+    """`least` is [pairs]: a lead that the chosen answer needs before it counts as ahead."""
+    from torch.nn.functional import logsigmoid
+
+    reward = beta * (out.logprobs - batch["reference_logprobs"]).sum(-1)
+    chosen, rejected = reward[0::2], reward[1::2]
+    margin = chosen - rejected
+    return Loss(
+        batch.group_mean(-logsigmoid(margin - least)),
+        accuracy=batch.group_mean(margin > 0),
+        margin=batch.group_mean(margin),
+        chosen_reward=batch.group_mean(chosen),
+        rejected_reward=batch.group_mean(rejected),
+    )

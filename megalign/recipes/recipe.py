@@ -2,35 +2,80 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol
 
 from numpy.typing import NDArray
 
 from megalign.data.sample import Group
-from megalign.engine.loss import Loss, Outputs
+from megalign.engine.loss import Loss, LossFunction, Outputs
 from megalign.settings import Settings
 
 if TYPE_CHECKING:
     from megalign.engine.batch import Batch
 
+NO_UPDATE = {"loss": 0.0, "grad_norm": 0.0, "tokens": 0, "computed_tokens": 0}
+"""The metrics of a step that is left with nothing to learn from."""
+
 
 class Model(Protocol):
-    """The part of an Engine that a recipe may use. `verify` also fills it with plain `transformers`."""
+    """The part of an Engine that a recipe may use. `verify` fills `forward` with plain `transformers` too."""
 
-    def forward(self, groups: Sequence[Group], *, weights: Literal["current", "reference"]) -> list[Outputs]: ...
+    def forward(
+        self, groups: Sequence[Group], *, weights: Literal["current", "reference"] = ..., temperature: float = ...
+    ) -> list[Outputs]: ...
+
+    def evaluate(self, groups: Sequence[Group], loss: LossFunction, **outputs: Any) -> dict[str, float]: ...
+
+    def forward_backward(self, groups: Sequence[Group], loss: LossFunction, **outputs: Any) -> dict[str, float]: ...
+
+    def step(self, lr: float) -> float: ...
+
+
+@dataclass(frozen=True)
+class Step:
+    number: int
+    lr: float
 
 
 class Recipe(ABC):
     section: ClassVar[type[Settings]] = Settings
     """The method's own settings, under its name."""
-    lr: ClassVar[float]
+    lr: ClassVar[float] = 1e-5
     """The default of `optim.lr`."""
     pairs: ClassVar[bool] = False
     uses_reference: ClassVar[bool] = False
+    may_change: ClassVar[tuple[str, ...]] = ()
+    """Keys that a resume may change, beyond those of any run."""
 
     def __init__(self, settings: Any, model: Model) -> None:
         self.settings = settings
         self.model = model
+
+    @classmethod
+    def rounds(cls, settings: Any) -> dict[int, str | None]:
+        """Of a method in several rounds: each one's number, and its data if that is not the run's."""
+        return {}
+
+    @classmethod
+    def trains(cls, settings: Any) -> bool:
+        return True
+
+    def begin(self, number: int, rows: Sequence[Group], folder: Path) -> None:  # noqa: B027
+        """Before a round's first step, and again on a resume inside that round."""
+
+    @property
+    def outputs(self) -> dict[str, Any]:
+        """What the loss needs of the head, as arguments of `forward_backward`."""
+        return {}
+
+    def step(self, rows: Sequence[Group], step: Step) -> dict[str, float]:
+        """Learn from one batch of rows, and give the step's metrics."""
+        if not (groups := self.prepare(rows)):
+            return dict(NO_UPDATE)
+        metrics = self.model.forward_backward(groups, self.loss, **self.outputs)
+        return metrics | {"grad_norm": self.model.step(step.lr)}
 
     def prepare(self, groups: Sequence[Group]) -> Sequence[Group]:
         """The groups of a step or an evaluation, with the values that the loss reads."""

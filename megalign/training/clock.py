@@ -26,4 +26,11 @@ class Clock:
         if last is None:
             return False
         self.longest = max(self.longest, now - last)
-        return bool(self.deadline and now + WORK_MARGIN * self.longest + SAVE_MARGIN * save_seconds > self.deadline)
+        return self.is_over(save_seconds, WORK_MARGIN * self.longest)
+
+    def is_over(self, save_seconds: float, work_seconds: float = 0.0) -> bool:
+        return bool(self.deadline and time.time() + work_seconds + SAVE_MARGIN * save_seconds > self.deadline)
+
+    def leave_out(self) -> None:
+        """The work since the last call says nothing of the pieces to come."""
+        self.last = self.last and time.time()

@@ -6,14 +6,19 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from pydantic import ValidationError
+from pydantic import ConfigDict, ValidationError
 
 from megalign.errors import UserError, nearest
-from megalign.recipes import RECIPES
+from megalign.platform.userfile import is_named
+from megalign.recipes import RECIPES, find_recipe, section_of
+from megalign.recipes.online import OnlineRecipe
+from megalign.rollout.settings import Reward
 from megalign.settings import Settings
+from megalign.training.conflicts import check_run
 from megalign.training.settings import Run
 
 MAX_FILE_BYTES = 2**20
+ONLINE_KEYS = ("rollout", "rewards")
 
 
 class _Loader(yaml.SafeLoader):
@@ -28,47 +33,64 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
+class _Unread(Settings):
+    """The section of a user's method whose file has not been run."""
+
+    model_config = ConfigDict(extra="allow")
+
+
 def load_run(source: str, overrides: Sequence[str] = (), needs_data: bool = True) -> Run:
-    given: dict[str, Any] = {"method": source} if source in RECIPES else _read_file(source)
-    # A run folder's config.yaml is a recipe file too.
-    given.pop("versions", None)
+    given: dict[str, Any] = {"method": source} if source in RECIPES or is_named(source) else _read_file(source)
     for override in overrides:
         key, equals, text = override.partition("=")
         if not equals:
             raise UserError(f"{override!r} is not of the form key=value")
         _set(given, key, _parse_value(key, text))
-    if not needs_data and isinstance(data := given.setdefault("data", {}), dict):
-        data.setdefault("train", "none")
-    return parse_run(given)
-
-
-def parse_run(settings: dict[str, Any]) -> Run:
-    given = copy.deepcopy(settings)
-    method = given.get("method")
-    if not isinstance(method, str) or method not in RECIPES:
-        raise UserError(f"method must be one of {', '.join(RECIPES)}, not {method!r}")
-    recipe = RECIPES[method]
-    sections = {name: field.annotation for name, field in Run.model_fields.items() if name != "recipe"}
-    _check_keys(given, sections | {method: recipe.section})
-    if given.get("reference") and not recipe.uses_reference:
-        raise UserError(f"reference: {method} has no reference model")
-    section = _validate(recipe.section, given.pop(method, None) or {}, f"{method}.")
-    given = {key: value for key, value in given.items() if value is not None}
-    if isinstance(optim := given.setdefault("optim", {}), dict):
-        optim.setdefault("lr", recipe.lr)
-    run = _validate(Run, {"data": {}} | given | {"recipe": section}, "")
-    if run.optim.min_lr > run.optim.lr:
-        raise UserError(f"optim.min_lr={run.optim.min_lr} is above optim.lr={run.optim.lr}")
-    if run.checkpoint.best and not (run.data.eval and run.checkpoint.best.startswith("eval/")):
-        raise UserError(f"checkpoint.best={run.checkpoint.best}: it names a metric of data.eval, such as eval/loss")
+    run = _parse(given)
+    check_run(run, needs_data)
     return run
 
 
+def load_stored(path: Path) -> Run:
+    return parse_stored(_read_file(str(path)))
+
+
+def parse_stored(settings: dict[str, Any]) -> Run:
+    """Of a run folder or a checkpoint, which may be a stranger's: a file that it names as its method is not run."""
+    given, method = copy.deepcopy(settings), settings.get("method")
+    if not (isinstance(method, str) and is_named(method)):
+        return _parse(given)
+    section = _validate(_Unread, given.pop(section_of(method), None) or {}, "")
+    return _validate(Run, given | {"recipe": section}, "")
+
+
+def _parse(given: dict[str, Any]) -> Run:
+    recipe = find_recipe(given.get("method"))
+    method, online = given["method"], issubclass(recipe, OnlineRecipe)
+    own = section_of(method)
+    if own in Run.model_fields:
+        raise UserError(f"{method}: its settings would stand under {own}, which is taken; rename the class")
+    if not online and (key := next((key for key in ONLINE_KEYS if key in given), None)):
+        raise UserError(f"{key}: {method} generates no answers")
+    sections = {
+        name: kind for name, kind in _fields(Run).items() if name != "recipe" and (online or name not in ONLINE_KEYS)
+    }
+    _check_keys(given, sections | {own: recipe.section})
+    if given.get("reference") and not recipe.uses_reference:
+        raise UserError(f"reference: {method} has no reference model")
+    section = _validate(recipe.section, given.pop(own, None) or {}, f"{own}.")
+    given = {key: value for key, value in given.items() if value is not None}
+    given.setdefault("optim", {}).setdefault("lr", recipe.lr)
+    if issubclass(recipe, OnlineRecipe):
+        given.setdefault("rollout", {}).setdefault("samples", recipe.samples)
+    return _validate(Run, {"data": {}} | given | {"recipe": section}, "")
+
+
 def dump_run(run: Run) -> dict[str, Any]:
-    """The settings as `parse_run` reads them."""
-    settings = run.model_dump(mode="json")
+    """The settings as a file has them."""
+    settings = run.model_dump(mode="json", exclude=set() if "rollout" in run.model_fields_set else set(ONLINE_KEYS))
     section = settings.pop("recipe")
-    return settings | ({run.method: section} if section else {})
+    return settings | ({section_of(run.method): section} if section else {})
 
 
 def _read_file(source: str) -> dict[str, Any]:
@@ -88,6 +110,8 @@ def _read_file(source: str) -> dict[str, Any]:
     given: dict[str, Any] = {}
     for key, value in document.items():
         _set(given, str(key), value)
+    # A run folder's config.yaml is a recipe file too.
+    given.pop("versions", None)
     return given
 
 
@@ -111,36 +135,86 @@ def _parse_value(key: str, text: str) -> Any:
 def _set(given: dict[str, Any], key: str, value: Any) -> None:
     """Set a dotted key. A mapping adds to the section that is there."""
     *sections, last = key.split(".")
+    if sections[:1] == ["rewards"]:
+        given, (*sections, last) = _one_reward(given, key)
     for section in sections:
         if not isinstance(given.get(section), dict):
             given[section] = {}
         given = given[section]
-    both_sections = isinstance(value, dict) and isinstance(given.get(last), dict)
-    given[last] = given[last] | value if both_sections else value
+    if isinstance(value, dict) and isinstance(given.get(last), dict):
+        _merge(given[last], value, deep=not key.startswith("data"))
+    else:
+        given[last] = value
+
+
+def _merge(section: dict[str, Any], more: dict[str, Any], deep: bool) -> None:
+    for key, value in more.items():
+        if deep and isinstance(value, dict) and isinstance(section.get(key), dict):
+            _merge(section[key], value, deep)
+        else:
+            section[key] = value
+
+
+def _one_reward(given: dict[str, Any], key: str) -> tuple[dict[str, Any], list[str]]:
+    """The reward that `rewards.KEY` or `rewards.N.KEY` is about, and the rest of the key."""
+    rewards, (_, *rest) = given.get("rewards") or {}, key.split(".")
+    rewards = [
+        each if isinstance(each, dict) else {"source": each}
+        for each in (rewards if isinstance(rewards, list) else [rewards])
+    ]
+    place = int(rest.pop(0)) if rest[0].isdecimal() and rest[1:] else 0 if len(rewards) == 1 else len(rewards)
+    if place >= len(rewards):
+        raise UserError(f"{key}: say which of the {len(rewards)} rewards, from 0, as in rewards.0.{rest[-1]}")
+    given["rewards"] = rewards
+    return rewards[place], rest
 
 
 def _is_section(kind: Any) -> bool:
     return isinstance(kind, type) and issubclass(kind, Settings)
 
 
+def _fields(kind: Any) -> dict[str, Any]:
+    return {name: field.annotation for name, field in kind.model_fields.items()}
+
+
 def _dotted(sections: dict[str, Any]) -> Iterator[str]:
     for name, kind in sections.items():
-        yield from (f"{name}.{key}" for key in kind.model_fields) if _is_section(kind) else [name]
+        yield from (f"{name}.{key}" for key in _dotted(_fields(kind))) if _is_section(kind) else [name]
 
 
-def _check_keys(given: dict[str, Any], sections: dict[str, Any]) -> None:
-    known = list(_dotted(sections))
+def _check_keys(given: dict[str, Any], sections: dict[str, Any], prefix: str = "", known: Sequence[str] = ()) -> None:
+    known = known or list(_dotted(sections))
     for name, value in given.items():
-        keys = [name]
-        if isinstance(value, dict) and (name not in sections or _is_section(sections[name])):
-            keys = [f"{name}.{key}" for key in value]
-        for key in keys:
-            if key not in known and key not in sections:
-                same_name = [other for other in known if other.endswith(f".{key.rpartition('.')[2]}")]
-                raise UserError(f"unknown key {key}; the nearest known one is {nearest(key, same_name or known)}")
-        if _is_section(sections.get(name)) and not isinstance(value, dict | None):
-            example = next((key for key in known if key.startswith(f"{name}.")), "none")
-            raise UserError(f"{name} is a section, with keys such as {example}")
+        key, kind = f"{prefix}{name}", sections.get(name)
+        if name not in sections and isinstance(value, dict) and value:
+            _check_keys(value, {}, f"{key}.", known)
+        elif name not in sections:
+            same_name = [other for other in known if other.endswith(f".{name}")]
+            raise UserError(f"unknown key {key}; the nearest known one is {nearest(key, same_name or known)}")
+        elif _is_section(kind) and isinstance(value, dict):
+            _check_keys(value, _fields(kind), f"{key}.", known)
+        elif _is_section(kind) and value is not None:
+            example = next((each for each in known if each.startswith(f"{key}.")), "none")
+            raise UserError(f"{key} is a section, with keys such as {example}")
+        elif key == "rewards":
+            for reward in value if isinstance(value, list) else [value]:
+                _check_keys(
+                    reward if isinstance(reward, dict) else {},
+                    _fields(Reward),
+                    "rewards.",
+                    list(_dotted({key: Reward})),
+                )
+
+
+def _key_at(kind: Any, place: Sequence[str | int]) -> list[str]:
+    """The part of the place of an error that is a key, without the index or the member of a union that follows."""
+    if not place or not _is_section(kind):
+        return []
+    if place[0] == "rewards":
+        return ["rewards", *_key_at(Reward, place[2:])]
+    if place[0] == "sets":
+        return list(map(str, place))
+    return [str(place[0]), *_key_at(_fields(kind).get(str(place[0])), place[1:])]
 
 
 def _validate[S: Settings](kind: type[S], values: dict[str, Any], prefix: str) -> S:
@@ -148,8 +222,8 @@ def _validate[S: Settings](kind: type[S], values: dict[str, Any], prefix: str) -
         return kind.model_validate(values)
     except ValidationError as error:
         problem = error.errors()[0]
-        key = prefix + ".".join(map(str, problem["loc"][:2]))
-        if problem["type"] == "missing" and len(problem["loc"]) <= 2:
+        key = (prefix + ".".join(_key_at(kind, problem["loc"]))).rstrip(".")
+        if problem["type"] == "missing" and isinstance(problem["loc"][-1], str):
             raise UserError(f"{key} is required: add {key}=... to the command") from error
         value = problem["input"]
         shown = f"{key}={value}" if isinstance(value, str | int | float) else key

@@ -10,6 +10,7 @@ from megalign.bridge.architecture import EMBEDDING, HEAD, Architecture, Layer, i
 from megalign.bridge.layout import padded_vocabulary, stage_layers
 from megalign.bridge.settings import Parallel
 from megalign.platform.device import GPU_CHUNK_ELEMENTS, HOST_CHUNK_ELEMENTS
+from megalign.training.settings import Run
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,21 @@ class Workload:
     reference: bool
     """Whether a frozen model borrows the device for a pass."""
     on_gpu: bool
+    generating: float = 0
+    """Bytes that an in-process generator holds, while no activations are."""
+    critic: bool = False
+    """It is taken to be as large as the model."""
+
+    @classmethod
+    def of(cls, run: Run, model: Architecture, element: int, on_gpu: bool, ranks: int, tokens: int) -> "Workload":
+        """`tokens` is the length of a sample."""
+        reference = run.kind.uses_reference and getattr(run.recipe, "kl", 1) > 0
+        answers = min(run.rollout.batch_size, math.ceil(run.train.batch_size * run.rollout.samples / ranks))
+        cache = answers * tokens * len(model.layers) * model.key_value_heads * (model.head_width + model.value_width)
+        generating = (sum(map(math.prod, model.shapes.values())) + cache) * element * run.online
+        return cls(
+            model, Adapters.of(run.lora, model, run.seed), element, reference, on_gpu, generating, bool(run.critic)
+        )
 
     @cached_property
     def tally(self) -> dict[object, Counter[tuple[str, bool]]]:
@@ -133,12 +149,13 @@ class Cost:
         # Two moments, and below fp32 a master weight.
         state = 0 if self.offload and self.work.on_gpu else 8 + 4 * (element < 4)
         reference = (dense + expert) * element * (self.work.reference and not self.work.adapters)
+        models, peak = 1 + self.work.critic, max(self._peak(rank), self.work.generating)
         return Memory(
-            weights=sum(self._elements(rank, learning=False)) * element,
-            gradients=4 * (dense + expert),
-            optimizer=state * (dense / self._replicas + expert / self._expert_replicas),
+            weights=models * sum(self._elements(rank, learning=False)) * element,
+            gradients=models * 4 * (dense + expert),
+            optimizer=models * state * (dense / self._replicas + expert / self._expert_replicas),
             # A GPU holds the reference only while it holds no activations. The host holds it all the time.
-            activations=max(self._peak(rank), reference) if self.work.on_gpu else self._peak(rank) + reference,
+            activations=max(peak, reference) if self.work.on_gpu else peak + reference,
         )
 
     def _peak(self, rank: int) -> float:

@@ -41,7 +41,8 @@ class Display:
         self.seconds += line["seconds"]
         self.tokens += line["tokens"]
         left = timedelta(seconds=round(self.seconds / self.done * (self.steps - step)))
-        status = f"loss {line['loss']:.4f}  {self.tokens / self.seconds:,.0f} tokens/s  {left} left"
+        reward = f"reward {line['reward']:.4f}  " if "reward" in line else ""
+        status = f"{reward}loss {line['loss']:.4f}  {self.tokens / self.seconds:,.0f} tokens/s  {left} left"
         self.bar.update(self.task, completed=step, description=status)
         if self.bar.disable:
             self.say(f"step {step}/{self.steps}  {status}")

@@ -14,7 +14,7 @@ from megalign.errors import UserError
 from megalign.platform import ranks
 from megalign.platform.device import dtype_of
 from megalign.platform.disk import is_occupied
-from megalign.training.config import parse_run
+from megalign.training.config import parse_stored
 from megalign.training.saved import DESCRIPTION, Saved, find
 
 
@@ -25,7 +25,7 @@ def export(source: str, folder: Path, adapter: bool = False, model: str | None =
     if is_occupied(folder):
         raise UserError(f"cannot export to {folder}: it exists and is not empty")
     saved = find(source)
-    run = parse_run(saved.index.settings)
+    run = parse_stored(saved.index.settings)
     if not run.lora.rank and (adapter or model):
         raise UserError(f"--adapter and --model are for LoRA, and {saved.path} holds all of a model's weights")
     if damage := saved.damage():

@@ -5,7 +5,6 @@ import math
 from megalign.engine.tree import walk
 from megalign.platform import ranks
 from megalign.platform.device import dtype_of, has_own_memory, memory_bytes
-from megalign.recipes import RECIPES
 from megalign.training.cost import Cost, Workload
 from megalign.training.job import Job
 
@@ -15,11 +14,12 @@ GIB = 2**30
 def cost_of(job: Job) -> Cost:
     """At the job's largest microbatch."""
     run, parallel, element = job.run, job.run.parallel, dtype_of(job.run.precision).itemsize
-    reference = RECIPES[run.method].uses_reference
-    work = Workload(job.checkpoint.architecture, job.blueprint.adapters, element, reference, has_own_memory())
-    longest = max(job.train.groups, key=lambda group: sum(len(sample.tokens) for sample in group))
-    row = sum(len(longest[index].tokens) - shared for index, shared in walk(longest, run.train.share_prefixes))
-    step = sum(len(sample.tokens) for group in job.batch(1) for sample in group) / (parallel.dp or 1)
+    new = run.rollout.max_new_tokens * run.online
+    longest = max(job.data.train.groups, key=lambda group: sum(len(sample.tokens) for sample in group))
+    row = new + sum(len(longest[index].tokens) - shared for index, shared in walk(longest, run.train.share_prefixes))
+    work = Workload.of(run, job.checkpoint.architecture, element, has_own_memory(), job.ranks, row)
+    tokens = sum(len(sample.tokens) + new * run.rollout.samples for group in job.batch(1) for sample in group)
+    step = tokens / (parallel.dp or 1)
     count = max(math.ceil(step / run.train.microbatch_tokens), parallel.pp)
     return Cost(work, parallel, max(row, math.ceil(step / count)), count, run.train.recompute, run.optim.offload)
 
@@ -47,6 +47,7 @@ def advice(job: Job) -> str:
     for_state = [f"a higher parallel.{'ep' if experts else 'tp'} or parallel.pp"]
     if not run.lora.rank:
         for_state += ["optim.offload=true"] * (has_own_memory() and not run.optim.offload) + ["lora.rank=16"]
+    for_activations += ["a lower rollout.batch_size"] * run.online
     state = memory.total - memory.activations
     return (
         f"A rank's activations take about {memory.activations / GIB:.1f} GiB: try {', '.join(for_activations)}. "

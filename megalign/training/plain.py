@@ -3,8 +3,9 @@
 import copy
 import re
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from safetensors.torch import save_file
@@ -14,23 +15,29 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 from transformers.utils import logging
 
 from megalign.bridge.adapters import Adapters
-from megalign.bridge.architecture import as_stored
+from megalign.bridge.architecture import EMBEDDING, HEAD, SCORE, as_stored
+from megalign.bridge.blueprint import Blueprint
 from megalign.bridge.checkpoint import Checkpoint
 from megalign.bridge.export import write_adapter
 from megalign.data.sample import Group, Sample, samples_of
 from megalign.engine.batch import Batch, Totals
-from megalign.engine.loss import Outputs
-from megalign.recipes import RECIPES
-from megalign.training.job import Job
+from megalign.engine.loss import LossFunction, Outputs
+from megalign.errors import UserError
+from megalign.recipes.critic import LocalCritic
+from megalign.recipes.online import OnlineRecipe
+from megalign.recipes.recipe import Recipe
+from megalign.training.fixed_rollout import fixed_rollout
+from megalign.training.job import CRITIC, POLICY, Job
 
 
 def _load(checkpoint: Checkpoint) -> Any:
     logging.disable_progress_bar()
-    weights = {name: checkpoint.tensor(name) for name in checkpoint.files}
+    weights = {name: checkpoint.tensor(name) for name in checkpoint.files if name != SCORE}
+    if checkpoint.scalar:
+        # This head is never run.
+        weights[HEAD] = weights[EMBEDDING]
     kind = MODEL_FOR_CAUSAL_LM_MAPPING[type(checkpoint.config)]
-    # SDPA, the default, has no cap on scores and no sinks, but needs less memory.
-    model = checkpoint.architecture
-    attention = "eager" if model.attention_cap or model.sinks else "sdpa"
+    attention = checkpoint.architecture.plainest_attention
     plainest = {"attn_implementation": attention, "experts_implementation": "eager", "dtype": torch.float32}
     return kind.from_pretrained(None, config=copy.deepcopy(checkpoint.config), state_dict=weights, **plainest)
 
@@ -52,35 +59,70 @@ def _gradients(model: Any) -> dict[str, Tensor]:
     return {name: gradient.contiguous().clone() for name, gradient in as_stored(model, found).items()}
 
 
-def _logprobs(model: Any, sample: Sample) -> Tensor:
-    tokens, scored = torch.tensor(sample.tokens).long(), torch.tensor(sample.mask).nonzero()[:, 0]
-    logits = model(tokens[None], logits_to_keep=scored - 1, use_cache=False).logits[0]
-    return logits.log_softmax(-1).gather(-1, tokens[scored, None])[:, 0]
-
-
 class _Plain:
-    def __init__(self, job: Job, scratch: Path) -> None:
-        self.current, adapters = _load(job.checkpoint), job.blueprint.adapters
-        separate = RECIPES[job.run.method].uses_reference and (job.run.reference or adapters)
-        self.reference = _load(job.reference) if separate else self.current
-        if adapters:
-            self.current = _with_adapters(self.current, adapters, scratch)
+    """A model that a recipe can call `forward` on."""
+
+    def __init__(self, blueprint: Blueprint, reference: Checkpoint, scratch: Path) -> None:
+        self.blueprint, self.frozen = blueprint, reference
+        self.current = _load(blueprint.checkpoint)
+        if blueprint.adapters:
+            self.current = _with_adapters(self.current, blueprint.adapters, scratch)
+        self.score = blueprint.start(SCORE).float().requires_grad_() if blueprint.checkpoint.scalar else None
+
+    @cached_property
+    def reference(self) -> Any:
+        same = self.frozen == self.blueprint.checkpoint and not self.blueprint.adapters
+        return self.current if same else _load(self.frozen)
 
     @torch.no_grad()
-    def forward(self, groups: Sequence[Group], *, weights: Literal["current", "reference"]) -> list[Outputs]:
-        return [Outputs(_logprobs(getattr(self, weights), sample)) for sample in samples_of(groups)]
+    def forward(self, groups: Sequence[Group], *, weights: str = "current", **outputs: Any) -> list[Outputs]:
+        return [Outputs(**self._outputs(getattr(self, weights), sample, **outputs)) for sample in samples_of(groups)]
+
+    def step_of(self, groups: Sequence[Group], loss: LossFunction, outputs: dict[str, Any]) -> dict[str, Tensor]:
+        """`outputs`, `loss`, and each parameter's gradient under its name."""
+        seen, total, totals = [], torch.zeros((), dtype=torch.float64), Totals.of(groups)
+        for group in groups:
+            rows = [self._outputs(self.current, sample, **outputs) for sample in group]
+            out = Outputs(**{name: pad_sequence([row[name] for row in rows], batch_first=True) for name in rows[0]})
+            share = loss(out, Batch([group], totals, total.device)).value
+            share.backward()
+            total += share.detach()
+            seen += [tensor.detach() for row in rows for tensor in row.values()]
+        score = {} if self.score is None or self.score.grad is None else {SCORE: self.score.grad}
+        return {"outputs": torch.cat(seen), "loss": total, **_gradients(self.current), **score}
+
+    def _outputs(
+        self, model: Any, sample: Sample, temperature: float = 1.0, entropy: bool = False
+    ) -> dict[str, Tensor]:
+        tokens, scored = torch.tensor(sample.tokens).long(), torch.tensor(sample.mask).nonzero()[:, 0]
+        if self.score is not None:
+            return {
+                "values": model.model(tokens[None], use_cache=False).last_hidden_state[0, scored - 1] @ self.score[0]
+            }
+        logits = model(tokens[None], logits_to_keep=scored - 1, use_cache=False).logits[0]
+        every = (logits / temperature).log_softmax(-1)
+        found = {"logprobs": every.gather(-1, tokens[scored, None])[:, 0]}
+        return found | ({"entropy": -(every.exp() * every).sum(-1)} if entropy else {})
 
 
-def write_expected(job: Job, groups: Sequence[Group], path: Path) -> None:
-    """A safetensors file of `logprobs`, `loss`, and each parameter's gradient under its name."""
-    plain = _Plain(job, path.with_name(f"{path.name}.adapter"))
-    recipe = job.recipe(plain)
-    groups = recipe.prepare(groups)
-    logprobs, loss, totals = [], torch.zeros((), dtype=torch.float64), Totals.of(groups)
-    for group in groups:
-        rows = [_logprobs(plain.current, sample) for sample in group]
-        share = recipe.loss(Outputs(pad_sequence(rows, batch_first=True)), Batch([group], totals, loss.device)).value
-        share.backward()
-        loss += share.detach()
-        logprobs += [row.detach() for row in rows]
-    save_file({"logprobs": torch.cat(logprobs), "loss": loss, **_gradients(plain.current)}, path)
+def losses_of(recipe: Recipe) -> dict[str, tuple[LossFunction, dict[str, Any]]]:
+    """For each engine, its loss and what that needs of the head."""
+    critic = recipe.online.critic if isinstance(recipe, OnlineRecipe) else None
+    return {POLICY: (recipe.loss, recipe.outputs)} | (
+        {CRITIC: (critic.loss, {})} if isinstance(critic, LocalCritic) else {}
+    )
+
+
+def write_expected(job: Job, groups: Sequence[Group], path: Path) -> Sequence[Group]:
+    """A safetensors file of each engine's step, under `ENGINE/NAME`. Gives the groups that the step was on."""
+    models: dict[str, Any] = {
+        name: _Plain(blueprint, job.reference, path.with_name(f"{path.name}.{name}.adapter"))
+        for name, blueprint in job.blueprints.items()
+    }
+    recipe = job.recipe(models)
+    groups = fixed_rollout(groups, job.run.rollout, models[POLICY]) if job.run.online else groups
+    if not (prepared := recipe.prepare(groups)):
+        raise UserError("the method keeps none of these rows, so there is no step to compare: give more --rows")
+    steps = {name: models[name].step_of(prepared, *loss) for name, loss in losses_of(recipe).items()}
+    save_file({f"{name}/{key}": tensor for name, step in steps.items() for key, tensor in step.items()}, path)
+    return groups

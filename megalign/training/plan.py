@@ -11,7 +11,6 @@ from megalign.bridge.layout import check_layout, divisors, tp_sizes
 from megalign.bridge.settings import Parallel
 from megalign.engine.packing import in_rounds
 from megalign.errors import UserError
-from megalign.recipes import RECIPES
 from megalign.training.cost import Cost, Workload
 from megalign.training.settings import Run
 
@@ -44,20 +43,22 @@ class Search:
         """Every row is taken to be as long as it may be, and to share nothing."""
         if self.run.data.max_length is None:
             return self.run.train.microbatch_tokens
-        return self.run.data.max_length * (2 if RECIPES[self.run.method].pairs else 1)
+        return (
+            self.run.data.max_length * (2 if self.run.kind.pairs else 1)
+            + self.run.rollout.max_new_tokens * self.run.online
+        )
 
     def costs(self) -> list[Cost]:
         """Of every layout that the model allows, fitting or not, best first. Keys that the user set stay as set."""
         run, train = self.run, self.run.train
-        adapters = Adapters.of(run.lora, self.model, run.seed)
-        work = Workload(
-            self.model, adapters, 4 if run.precision == "fp32" else 2, RECIPES[run.method].uses_reference, True
+        work = Workload.of(
+            run, self.model, 4 if run.precision == "fp32" else 2, True, self.cluster.gpus, self.row_tokens
         )
         recomputes = [train.recompute] if "recompute" in train.model_fields_set else [False, True]
         offloads = [run.optim.offload] if "offload" in run.optim.model_fields_set else [False, True]
         costs = []
-        for parallel in self._layouts(adapters):
-            rows = math.ceil(train.batch_size / (parallel.dp or 1))
+        for parallel in self._layouts(work.adapters):
+            rows = math.ceil(train.batch_size * run.rollout.samples / (parallel.dp or 1))
             count = max(math.ceil(rows / max(1, train.microbatch_tokens // self.row_tokens)), min(rows, parallel.pp))
             count = in_rounds(count, parallel.pp) if parallel.vpp > 1 else count
             tokens = math.ceil(rows / count) * self.row_tokens
@@ -77,7 +78,7 @@ class Search:
     def seconds(self, cost: Cost) -> float:
         """A rough time for a step."""
         model, parallel = self.model, cost.parallel
-        attention = model.attention_cost() * self.row_tokens / (4 if RECIPES[self.run.method].pairs else 2)
+        attention = model.attention_cost() * self.row_tokens / (4 if self.run.kind.pairs else 2)
         layer = model.active_weights / len(model.layers) * (1 + attention)
         loads = [layer * sum(map(len, cost.stages(rank))) for rank in (0, parallel.pp - 1)]
         weights = max(loads[0], loads[1] + model.vocab_size * model.hidden_size)

@@ -6,9 +6,11 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
+from megalign.data.dataset import Dataset
 from megalign.errors import UserError, nearest
 from megalign.platform import ranks
-from megalign.training.config import dump_run, parse_run
+from megalign.recipes import section_of
+from megalign.training.config import dump_run, parse_stored
 from megalign.training.job import Job
 from megalign.training.run_folder import RunFolder, unused
 from megalign.training.saved import DamagedError, Saved, find, steps_in
@@ -32,14 +34,21 @@ MAY_CHANGE = [
     "checkpoint.keep",
     "checkpoint.best",
     "kernels.*",
+    "rollout.batch_size",
+    "rollout.max_gap",
+    "rollout.save_every",
+    "rewards.*.timeout",
+    "rewards.*.workers",
+    "rewards.*.on_error",
 ]
-PATHS = ("model", "reference", "output", "data.train", "data.eval", "checkpoint.start_from")
+PATHS = ("method", "model", "reference", "output", "data.train", "data.eval", "checkpoint.start_from")
 
 
-def _flat(run: Run) -> dict[str, Any]:
+def _flat(settings: dict[Any, Any], prefix: str = "") -> dict[str, Any]:
     flat: dict[str, Any] = {}
-    for name, value in dump_run(run).items():
-        flat |= {f"{name}.{key}": each for key, each in value.items()} if isinstance(value, dict) else {name: value}
+    for name, value in settings.items():
+        key, value = f"{prefix}{name}", dict(enumerate(value)) if name == "rewards" and not prefix else value
+        flat |= _flat(value, f"{key}.") if isinstance(value, dict) and prefix != "data." else {key: value}
     return flat
 
 
@@ -51,13 +60,20 @@ def _same(key: str, first: Any, second: Any) -> bool:
 
 def changes(before: Run, run: Run, fork: bool = False) -> list[str]:
     """The settings that differ. One that a run cannot go on under is refused."""
-    allowed = MAY_CHANGE + ["moe.*", "lora.dropout", f"{run.method}.*"] * fork
+    allowed = [*MAY_CHANGE, *run.kind.may_change]
+    allowed += ["moe.*", "lora.dropout", "rollout.*", "rewards.*", f"{section_of(run.method)}.*"] * fork
+    if run.kind.rounds(run.recipe):
+        # They say where each round ends.
+        allowed = [key for key in allowed if key not in ("train.steps", "train.epochs")]
     # The seed picks the rows that a fraction holds out.
     allowed += ["seed"] * (fork and not isinstance(run.data.eval, float))
     # A run may forget where it was forked from, but cannot take another origin.
     allowed += ["checkpoint.start_from"] * (fork or run.checkpoint.start_from is None)
-    old, new = _flat(before), _flat(run)
-    changed = {key: f"{key}: {old.get(key)} -> {new[key]}" for key in new if not _same(key, old.get(key), new[key])}
+    old, new = _flat(dump_run(before)), _flat(dump_run(run))
+    keys = new | old if _same("method", before.method, run.method) else ["method"]
+    changed = {
+        key: f"{key}: {old.get(key)} -> {new.get(key)}" for key in keys if not _same(key, old.get(key), new.get(key))
+    }
     if refused := [text for key, text in changed.items() if not any(fnmatchcase(key, each) for each in allowed)]:
         start = f"cannot fork {run.checkpoint.start_from}" if fork else f"cannot resume the run in {run.output}"
         advice = "export it, and give that as model" if fork else "choose another output"
@@ -79,7 +95,7 @@ def check_before_loading(run: Run, folder: RunFolder) -> None:
         changes(before, run)
         check_best(run, folder.evaluation_metrics())
     if start_from and not steps_in(folder.checkpoints) and not folder.model.exists():
-        changes(parse_run(find(start_from).index.settings), run, fork=True)
+        changes(parse_stored(find(start_from).index.settings), run, fork=True)
 
 
 def check_start(job: Job, folder: RunFolder) -> bool:
@@ -91,7 +107,7 @@ def check_start(job: Job, folder: RunFolder) -> bool:
         saved = find(str(run.checkpoint.start_from))
     if saved:
         # Not config.yaml, which may be the very file that the user has edited and given to this command.
-        before = parse_run(saved.index.settings)
+        before = parse_stored(saved.index.settings)
     changed = changes(before, run, fork) if before else []
     if saved:
         _check_contents(job, saved)
@@ -115,12 +131,16 @@ def _readable(path: Path) -> Saved | None:
 
 
 def _check_contents(job: Job, saved: Saved) -> None:
-    files = {key: data.path for key, data in job.datasets.items()}
-    files |= {"model": job.checkpoint.name, "reference": job.reference.name}
-    for key, fingerprint in job.fingerprints.items():
-        if saved.index.fingerprints.get(key) != fingerprint:
-            cause = "its rows, or the tokens that the model makes of them," if key.startswith("data") else "its weights"
-            raise UserError(f"{key}: {files[key]} has changed since {saved.path} was saved: {cause} differ")
+    """A round that has not begun may be new, or have other data."""
+    unbegun = [f"data of round {phase.round}" for phase in job.phases if phase.before >= saved.index.progress.step > 0]
+    for key, source in job.inputs.items():
+        if key not in unbegun and saved.index.fingerprints.get(key) != job.fingerprints[key]:
+            name, cause = (
+                (source.path, "its rows, or the tokens that the model makes of them,")
+                if isinstance(source, Dataset)
+                else (source.name, "its weights")
+            )
+            raise UserError(f"{key}: {name} has changed since {saved.path} was saved: {cause} differ")
 
 
 def choose_checkpoint(run: Run, folder: RunFolder, say: Callable[[str], None]) -> Saved | None:

@@ -5,16 +5,17 @@ import fcntl
 import json
 import math
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import yaml
 
 from megalign.errors import UserError
+from megalign.platform import ranks
 from megalign.platform.disk import flush, write_whole
 from megalign.platform.packages import versions
-from megalign.training.config import dump_run, load_run
+from megalign.training.config import dump_run, load_stored
 from megalign.training.saved import Progress, steps_in
 from megalign.training.settings import Run
 
@@ -29,7 +30,11 @@ class RunFolder:
         self.checkpoints = self.path / "checkpoints"
         self.model = self.path / "model"
         self.adapter = self.path / "adapter"
+        self.rollouts = self.path / "rollouts"
         self.lock = self.path / ".lock"
+
+    def round(self, number: int) -> Path:
+        return self.path / f"iteration_{number}"
 
     def earlier_run(self) -> Run | None:
         """The settings of the run that has results here, if one has. Other files, such as a job's log, do not count."""
@@ -37,7 +42,7 @@ class RunFolder:
             found = [path for path in (self.metrics, self.checkpoints, self.model, self.adapter) if _is_there(path)]
             ours = self.config.is_file() and b"\nversions:" in self.config.read_bytes()
         if ours:
-            return load_run(str(self.config)) if found else None
+            return load_stored(self.config) if found or any(self.path.glob("iteration_*/*/tokens.json")) else None
         if found := [self.config] if _is_there(self.config) else found:
             raise UserError(f"output {self.path} belongs to another run (it has {found[0].name}); choose another")
         return None
@@ -70,6 +75,16 @@ class RunFolder:
         finite = {name: value if math.isfinite(value) else None for name, value in line.items()}
         with self.writing(), self.metrics.open("a") as file:
             file.write(json.dumps(finite) + "\n")
+
+    def keep_rollout(self, step: int, lines: Iterable[str]) -> None:
+        """Every rank calls it."""
+
+        def write() -> None:
+            with self.writing():
+                self.rollouts.mkdir(exist_ok=True)
+                write_whole(self.rollouts / f"step_{step}.jsonl", "".join(lines).encode())
+
+        ranks.on_leader(write)
 
     def flush_metrics(self) -> None:
         """Before a checkpoint or an export, each of which vouches for the lines so far."""

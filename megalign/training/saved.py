@@ -12,7 +12,7 @@ from pydantic import BaseModel, Field, ValidationError
 from megalign.errors import UserError, first_line
 from megalign.platform.disk import checksum, write_whole
 
-FORMAT = 1
+FORMAT = 2
 INDEX = "checkpoint.json"
 DESCRIPTION = "description"
 """The folder of the model's config and tokenizer."""
@@ -33,6 +33,8 @@ class Progress(BaseModel):
 
     step: int = 0
     skipped: int = 0
+    updates: dict[str, int] = {}
+    """Of each engine's optimizer. Format 1 has none, since there each step that is not skipped is one."""
     lines: int = 0
     """Of `metrics.jsonl`."""
     evaluated: int = -1

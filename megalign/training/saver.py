@@ -16,7 +16,7 @@ from megalign.platform import ranks
 from megalign.platform.disk import publish, write_whole
 from megalign.recipes.recipe import Recipe
 from megalign.training.config import dump_run
-from megalign.training.job import Job
+from megalign.training.job import POLICY, Job
 from megalign.training.run_folder import RunFolder
 from megalign.training.saved import DESCRIPTION, Index, Progress, Saved
 
@@ -29,26 +29,27 @@ GUESSED_BYTES_A_SECOND = 100e6
 class Saver:
     """Every rank makes the same calls. One save is under way at most, and its failure is raised on all ranks."""
 
-    def __init__(self, job: Job, folder: RunFolder, engine: "Engine", recipe: Recipe) -> None:
-        self.job, self.folder, self.engine, self.recipe = job, folder, engine, recipe
+    def __init__(self, job: Job, folder: RunFolder, engines: dict[str, "Engine"], recipe: Recipe) -> None:
+        self.job, self.folder, self.engines, self.recipe = job, folder, engines, recipe
         # Read now: the model's folder may have moved by the time of a save.
-        self.description = engine._description if ranks.rank() == 0 else {}
+        self.description = engines[POLICY]._description if ranks.rank() == 0 else {}
         self.fingerprints = job.fingerprints if ranks.rank() == 0 else {}
         self.saved: Progress | None = None
         self.thread: threading.Thread | None = None
         self.failure: Exception | None = None
-        size = 12 * sum(map(math.prod, job.blueprint.trained.values()))
+        size = 12 * sum(math.prod(shape) for each in job.blueprints.values() for shape in each.trained.values())
         self.seconds = 1 + size / job.ranks / GUESSED_BYTES_A_SECOND
         """How long the last save took, from start to end. Until there has been one, a guess."""
 
     def restore(self, saved: Saved) -> Progress:
         progress = saved.index.progress
-        self.engine._restore(saved.path, progress.step - progress.skipped)
+        for name, engine in self.engines.items():
+            engine._restore(saved.path / name, progress.updates.get(name, progress.step - progress.skipped))
         self.recipe.restore(load_file(saved.path / saved.index.recipe))
         self.seconds = saved.index.save_seconds
         if saved.path.parent != self.folder.checkpoints:
             # A fork takes its source's weights and place, but none of its log or evaluations.
-            return Progress(step=progress.step, skipped=progress.skipped)
+            return Progress(step=progress.step, skipped=progress.skipped, updates=progress.updates)
         self.saved = progress
         return progress.model_copy(deep=True)
 
@@ -59,9 +60,9 @@ class Saver:
         self.wait()
         started, recipe = time.monotonic(), save(self.recipe.state()) if ranks.rank() == 0 else b""
         same_weights = self.saved is not None and self.saved.step == progress.step
-        snapshot = None if same_weights else self.engine._snapshot()
+        snapshots = {} if same_weights else {name: engine._snapshot() for name, engine in self.engines.items()}
         self.saved = progress = progress.model_copy(deep=True)
-        self.thread = threading.Thread(target=self._write, args=(progress, recipe, snapshot, started), daemon=True)
+        self.thread = threading.Thread(target=self._write, args=(progress, recipe, snapshots, started), daemon=True)
         self.thread.start()
 
     def wait(self) -> None:
@@ -84,13 +85,17 @@ class Saver:
     def _partial(self, step: int) -> Path:
         return self.folder.checkpoints / f".step_{step}.partial"
 
-    def _write(self, progress: Progress, recipe: bytes, snapshot: Any, started: float) -> None:
+    def _write(self, progress: Progress, recipe: bytes, snapshots: dict[str, Any], started: float) -> None:
         partial, final = self._partial(progress.step), self.folder.checkpoints / f"step_{progress.step}"
         try:
-            files = snapshot.write(partial) if snapshot else {}
+            files = {
+                str(Path(name, file)): crc
+                for name, snapshot in snapshots.items()
+                for file, crc in snapshot.write(partial / name).items()
+            }
             if ranks.rank() == 0:
                 self.folder.flush_metrics()
-                if snapshot:
+                if snapshots:
                     description = {f"{DESCRIPTION}/{name}": text for name, text in self.description.items()}
                     write_files(partial, description)
                     files |= {name: zlib.crc32(text) for name, text in description.items()}
@@ -99,7 +104,7 @@ class Saver:
                 else:
                     self._amend(Saved.open(final), progress, recipe)
                 self.folder.prune(max(1, self.job.run.checkpoint.keep), progress)
-            if snapshot:
+            if snapshots:
                 self.seconds = time.monotonic() - started
         except Exception as error:
             self.failure = error

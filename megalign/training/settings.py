@@ -1,12 +1,10 @@
 """All the settings of a run."""
 
-import math
 import re
-from typing import Annotated, Any, Literal
+from typing import Any
 
 from pydantic import (
     Field,
-    NonNegativeFloat,
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
@@ -16,7 +14,12 @@ from pydantic import (
 
 from megalign.bridge.settings import Kernels, Lora, Parallel
 from megalign.data.settings import Data
-from megalign.engine.settings import MICROBATCH_TOKENS, Moe, Optim, Precision
+from megalign.engine.settings import MICROBATCH_TOKENS, Moe, Precision, ScheduledOptim
+from megalign.recipes import find_recipe
+from megalign.recipes.critic import CriticSettings
+from megalign.recipes.online import OnlineRecipe
+from megalign.recipes.recipe import Recipe
+from megalign.rollout.settings import Reward, RolloutSettings
 from megalign.settings import Settings
 
 
@@ -53,26 +56,6 @@ class Checkpoints(Settings):
     start_from: str | None = Field(default=None, min_length=1)
 
 
-class ScheduledOptim(Optim):
-    schedule: Literal["constant", "linear", "cosine"] = "constant"
-    min_lr: NonNegativeFloat = 0.0
-    warmup_steps: NonNegativeInt | None = None
-    """Outranks `warmup_ratio`."""
-    warmup_ratio: Annotated[float, Field(ge=0, le=1)] = 0.0
-
-    def lr_at(self, step: int, steps: int) -> float:
-        """The rate of a step (from 1), on the curves of `transformers`: a warm-up starts at 0."""
-        done = step - 1
-        warmup = math.ceil(self.warmup_ratio * steps) if self.warmup_steps is None else self.warmup_steps
-        if done < warmup:
-            return self.lr * done / warmup
-        if self.schedule == "constant":
-            return self.lr
-        progress = (done - warmup) / (steps - warmup)
-        left = 1 - progress if self.schedule == "linear" else (1 + math.cos(math.pi * progress)) / 2
-        return self.min_lr + (self.lr - self.min_lr) * left
-
-
 class Run(Settings):
     method: str
     model: str = Field(min_length=1)
@@ -89,5 +72,34 @@ class Run(Settings):
     lora: Lora = Lora()
     moe: Moe = Moe()
     kernels: Kernels = Kernels()
+    rollout: RolloutSettings = RolloutSettings()
+    rewards: tuple[Reward, ...] = ()
     recipe: SerializeAsAny[Settings] = Settings()
     """The method's own section. Users write it under the method's name."""
+
+    @field_validator("rewards", mode="before")
+    @classmethod
+    def _one_or_many(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str | dict) else value
+
+    @property
+    def kind(self) -> type[Recipe]:
+        return find_recipe(self.method)
+
+    @property
+    def online(self) -> bool:
+        return issubclass(self.kind, OnlineRecipe)
+
+    @property
+    def critic(self) -> CriticSettings | None:
+        kind = self.kind
+        return kind.critic_of(self.recipe) if issubclass(kind, OnlineRecipe) else None
+
+    def __getstate__(self) -> dict[Any, Any]:
+        """A rank cannot import the class of a user's own section by its name, so that travels as plain values."""
+        state = super().__getstate__()
+        return state | {"__dict__": state["__dict__"] | {"recipe": self.recipe.model_dump()}}
+
+    def __setstate__(self, state: dict[Any, Any]) -> None:
+        super().__setstate__(state)
+        vars(self)["recipe"] = self.kind.section.model_validate(self.recipe)

@@ -40,7 +40,7 @@ def train(run: Run, started: float | None = None) -> None:
 
 def _begin(job: Job, folder: RunFolder) -> bool:
     """Say what will run. False if the run has finished already."""
-    sets = "".join(f"\n{name}: {data.summary()}" for name, data in {"train": job.train, **job.evals}.items())
+    sets = "".join(f"\n{name}: {data.summary()}" for name, data in job.data.named().items())
     print(f"{job.describe()}\nkernels: {job.blueprint.kernel_choice.describe()}{sets}", flush=True)
     if not resume.check_start(job, folder):
         return False
@@ -52,8 +52,8 @@ def _begin(job: Job, folder: RunFolder) -> bool:
 
 def train_rank(job: Job, folder: RunFolder, deadline: float | None) -> None:
     try:
-        with Display(job.steps, quiet=ranks.rank() > 0) as display:
-            Loop(job, folder, display, deadline).run()
+        with Display(job.steps, quiet=ranks.rank() > 0) as display, ExitStack() as stack:
+            Loop(job, folder, display, deadline, stack).run()
     except (RuntimeError, MemoryError) as error:
         if is_out_of_memory(error):
             raise OutOfMemoryError(f"rank {ranks.rank()} ran out of memory: {first_line(error)}") from None

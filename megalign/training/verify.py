@@ -6,17 +6,26 @@ import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from megalign.data.sample import Group
+from megalign.bridge.blueprint import Blueprint
+from megalign.data.sample import Group, Sample
+from megalign.engine.loss import LossFunction
 from megalign.engine.settings import Moe
 from megalign.platform import ranks
 from megalign.platform.launch import run_on_ranks
-from megalign.training.job import Job
-from megalign.training.plain import write_expected
+from megalign.rollout.hf import HfGenerator
+from megalign.rollout.settings import Sampling
+from megalign.training.fixed_rollout import MOST_TOKENS
+from megalign.training.job import CRITIC, POLICY, Job
+from megalign.training.plain import losses_of, write_expected
+
+if TYPE_CHECKING:
+    from megalign.engine.engine import Engine
 
 
 @dataclass(frozen=True)
@@ -67,10 +76,14 @@ class Verdict:
 
 
 def comparable(job: Job) -> Job:
-    """Without what depends on the layout by design, and with adapters whose every gradient can be seen."""
-    lora = job.run.lora.model_copy(update={"dropout": 0.0})
-    run = job.run.model_copy(update={"moe": Moe(), "lora": lora})
-    return replace(job, run=run, blueprint=replace(job.blueprint, lora=lora, random_b=True))
+    """Without what depends on the layout by design, and with weights whose every gradient can be seen."""
+
+    def plain(blueprint: Blueprint) -> Blueprint:
+        return replace(blueprint, lora=blueprint.lora.model_copy(update={"dropout": 0.0}), random_b=True)
+
+    blueprint = plain(job.blueprint)
+    run = job.run.model_copy(update={"moe": Moe(), "lora": blueprint.lora})
+    return replace(job, run=run, blueprint=blueprint, critic=job.critic and plain(job.critic))
 
 
 def verify(job: Job, groups: Sequence[Group]) -> Verdict:
@@ -79,43 +92,81 @@ def verify(job: Job, groups: Sequence[Group]) -> Verdict:
         expected = Path(folder, "expected.safetensors")
         # First, while this process has not imported Megatron and nothing in it is patched.
         if ranks.rank() == 0:
-            write_expected(job, groups, expected)
+            groups = write_expected(job, groups, expected)
         return run_on_ranks(job.ranks, compare, job, groups, expected)
 
 
 def compare(job: Job, groups: Sequence[Group], expected: Path) -> Verdict:
-    """Run the step on this rank. Only rank 0 reads the file of `write_expected`."""
+    """Run the step on this rank, with rank 0's groups. Only rank 0 reads the file of `write_expected`."""
+    engines, own = job.engines(), groups
+    recipe, groups = job.recipe(engines), ranks.on_leader(lambda: own)
+    step, gradients = [_refit(job, engines[POLICY], groups)] if job.run.online else [], list[Check]()
+    groups = recipe.prepare(groups)
+    for name, loss in losses_of(recipe).items():
+        verdict = _compare_engine(job, name, engines[name], groups, *loss, expected)
+        for found, checks in [(step, verdict.step), (gradients, verdict.gradients)]:
+            found += [replace(check, name=f"{name} {check.name}".strip()) for check in checks]
+    return ranks.gather(Verdict(step, gradients))[0]
+
+
+def _refit(job: Job, engine: "Engine", groups: Sequence[Group]) -> Check:
+    settings, generator = job.run.rollout, HfGenerator(job.checkpoint, job.run.precision, job.run.rollout.batch_size)
+    prompts = [group[0].tokens[~group[0].mask].tolist() for group in groups]
+    generator.refit(engine.hf_weights())
+    answers = generator.generate(prompts, Sampling(max_new_tokens=MOST_TOKENS, temperature=settings.temperature))
+    samples = [
+        [Sample(prompt + answer.tokens, [False] * len(prompt) + [True] * len(answer.tokens))]
+        for prompt, (answer,) in zip(prompts, answers, strict=True)
+    ]
+    found = torch.cat([out.logprobs for out in engine.forward(samples, temperature=settings.temperature)])
+    gap = (found - torch.tensor([value for (answer,) in answers for value in answer.logprobs])).abs().mean()
+    return Check("logprob_gap after a refit", float(gap), job.max_gap)
+
+
+def _compare_engine(
+    job: Job,
+    name: str,
+    engine: "Engine",
+    groups: Sequence[Group],
+    loss_function: LossFunction,
+    outputs: dict[str, Any],
+    expected: Path,
+) -> Verdict:
     tolerance, leads = TOLERANCES[job.run.precision], ranks.rank() == 0
 
-    def read(name: str) -> Tensor:
+    def read(key: str) -> Tensor:
         with safe_open(expected, "pt") as file:
-            return file.get_tensor(name).double()
+            return file.get_tensor(f"{name}/{key}").double()
 
-    engine = job.engine()
-    recipe = job.recipe(engine)
-    logprobs = torch.cat([out.logprobs for out in engine.forward(groups)])
-    loss = engine.forward_backward(recipe.prepare(groups), recipe.loss)["loss"]
-    differences, norms = dict.fromkeys(job.blueprint.trained, math.inf), {}
-    for name, gradient in engine.hf_gradients():
+    found = torch.cat([tensor for out in engine.forward(groups, **outputs) for tensor in vars(out).values()])
+    loss = engine.forward_backward(groups, loss_function, **outputs)["loss"]
+    differences, norms = dict.fromkeys(job.blueprints[name].trained, math.inf), {}
+    for key, gradient in engine.hf_gradients():
         if leads:
-            wanted = read(name)
-            norms[name] = float(wanted.norm())
-            differences[name] = float((gradient.cpu() - wanted).norm())
+            wanted = read(key)
+            norms[key] = float(wanted.norm())
+            differences[key] = float((gradient.cpu() - wanted).norm())
     norm = engine.step(lr=0.0)
     step = []
     if leads:
         wanted_loss, wanted_norm = float(read("loss")), math.hypot(*norms.values())
+        # Advantages are centred, so the terms of a policy gradient's loss cancel.
+        size = max(abs(wanted_loss), job.run.online)
         step = [
-            Check("log-probs", float((logprobs - read("logprobs")).abs().max()), tolerance.logprobs),
-            Check("loss", _relative(loss - wanted_loss, wanted_loss), tolerance.loss),
+            Check(
+                "values" if name == CRITIC else "log-probs",
+                float((found - read("outputs")).abs().max()),
+                tolerance.logprobs,
+            ),
+            Check("loss", _relative(loss - wanted_loss, size), tolerance.loss),
             Check("gradient norm", _relative(norm - wanted_norm, wanted_norm), tolerance.norm),
         ]
     floor = NEGLIGIBLE * statistics.median([size for size in norms.values() if size] or [0])
     gradients = [
-        Check(name, _relative(difference, max(norms.get(name, 0), floor)), tolerance.gradient)
-        for name, difference in differences.items()
+        Check(key, _relative(difference, max(norms.get(key, 0), floor)), tolerance.gradient)
+        for key, difference in differences.items()
     ]
-    return ranks.gather(Verdict(step, gradients))[0]
+    return Verdict(step, gradients)
 
 
 def _relative(difference: float, size: float) -> float:

@@ -5,6 +5,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from megalign.engine import head
+from megalign.engine.head import Softmax
 
 ALONE = SimpleNamespace(rank=lambda: 0, size=lambda: 1)
 
@@ -19,18 +20,20 @@ class LargestResult(TorchDispatchMode):
         return result
 
 
-@pytest.mark.parametrize(("vocabulary", "cap"), [(5000, None), (4700, None), (4700, 3.0)])
-def test_chunks_give_the_values_and_gradients_of_a_full_softmax_without_its_logits(vocabulary, cap, monkeypatch):
+@pytest.mark.parametrize("softmax", [Softmax(5000), Softmax(4700, None, 0.6, True), Softmax(4700, 3.0, 0.7, True)])
+def test_chunks_give_the_values_and_gradients_of_a_full_softmax_without_its_logits(softmax, monkeypatch):
+    vocabulary, cap, kinds = softmax.vocabulary, softmax.cap, 1 + softmax.entropy
     monkeypatch.setattr(head, "CHUNK_ELEMENTS", 1)
     torch.manual_seed(0)
     hidden, weight = torch.randn(100, 8, requires_grad=True), torch.randn(5000, 8, requires_grad=True)
-    targets, grad = torch.randint(vocabulary, (100,)), torch.randn(100)
+    targets, grad = torch.randint(vocabulary, (100,)), torch.randn(kinds, 100)
     targets[:4] = torch.tensor([0, 511, 512, vocabulary - 1])
     logits = hidden.double() @ weight[:vocabulary].double().T
     logits = cap * (logits / cap).tanh() if cap else logits
-    wanted = -torch.nn.functional.cross_entropy(logits, targets, reduction="none")
+    plain = torch.distributions.Categorical(logits=logits / softmax.temperature)
+    wanted = torch.stack([plain.log_prob(targets), plain.entropy()])[:kinds]
     with LargestResult() as largest:
-        found = head.TargetLogprobs.apply(hidden, weight, targets, vocabulary, cap, ALONE)
+        found = head.TargetLogprobs.apply(hidden, weight, targets, softmax, ALONE)
         gradients = torch.autograd.grad(found, (hidden, weight), grad)
     torch.testing.assert_close(found, wanted.float())
     for gradient, exact in zip(gradients, torch.autograd.grad(wanted, (hidden, weight), grad), strict=True):

@@ -7,8 +7,8 @@ import yaml
 from transformers import get_scheduler
 
 from megalign import UserError
+from megalign.engine.settings import ScheduledOptim
 from megalign.training.config import dump_run, load_run
-from megalign.training.settings import ScheduledOptim
 
 REQUIRED = ["model=m", "data.train=rows.jsonl"]
 ROOT = Path(__file__).parents[2]

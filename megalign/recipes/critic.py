@@ -1,0 +1,58 @@
+"""A model of the return that is still to come."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import Field, PositiveFloat, PositiveInt
+
+from megalign.data.sample import Group
+from megalign.engine.loss import Loss, Outputs
+from megalign.engine.settings import ScheduledOptim
+from megalign.recipes.recipe import Model
+from megalign.settings import Settings
+
+if TYPE_CHECKING:
+    from megalign.engine.batch import Batch
+
+
+class CriticSettings(Settings):
+    model: str | None = Field(default=None, min_length=1)
+    layers: PositiveInt | None = None
+    clip: PositiveFloat = 0.2
+    optim: ScheduledOptim = ScheduledOptim()
+
+
+class Critic(Protocol):
+    """Only numbers cross it, so a critic may as well be on another node."""
+
+    def values(self, groups: Sequence[Group]) -> list[NDArray[np.float32]]:
+        """For each sample, of the state before each scored token."""
+
+    def train(self, groups: Sequence[Group], step: int) -> dict[str, float]:
+        """One update toward the samples' `returns`, from their `old_values`. Gives its metrics."""
+
+
+@dataclass(frozen=True)
+class LocalCritic:
+    """A second Engine, with a scalar head."""
+
+    settings: CriticSettings
+    model: Model
+    steps: int
+
+    def values(self, groups: Sequence[Group]) -> list[NDArray[np.float32]]:
+        return [out.values.numpy() for out in self.model.forward(groups)]
+
+    def train(self, groups: Sequence[Group], step: int) -> dict[str, float]:
+        metrics = self.model.forward_backward(groups, self.loss)
+        norm = self.model.step(self.settings.optim.lr_at(step, self.steps))
+        return {"value_loss": metrics["loss"], "mean_value": metrics["mean_value"], "critic_grad_norm": norm}
+
+    def loss(self, out: Outputs, batch: "Batch") -> Loss:
+        old, returns = batch["old_values"], batch["returns"]
+        clipped = old + (out.values - old).clamp(-self.settings.clip, self.settings.clip)
+        errors = (out.values - returns).square().maximum((clipped - returns).square())
+        return Loss(batch.token_mean(errors) / 2, mean_value=batch.token_mean(out.values))

@@ -1,0 +1,45 @@
+"""Group Relative Policy Optimization (Shao et al., 2024), with the changes of DAPO, Dr. GRPO and GSPO as settings."""
+
+from collections.abc import Sequence
+
+from pydantic import NonNegativeFloat, NonNegativeInt
+
+from megalign.data.sample import Group, Sample
+from megalign.errors import UserError
+from megalign.recipes.advantages import Numbers, centred, deviation
+from megalign.recipes.policy_gradient import PolicyGradient, PolicyGradientSettings
+from megalign.rollout.settings import RolloutSettings
+
+
+class GrpoSettings(PolicyGradientSettings):
+    scale: bool = True
+    drop_equal: bool = False
+    length_penalty: NonNegativeFloat = 0.0
+    free_tokens: NonNegativeInt = 0
+
+
+class Grpo(PolicyGradient):
+    section = GrpoSettings
+
+    @classmethod
+    def compares_answers(cls, settings: GrpoSettings) -> bool:
+        return True
+
+    @classmethod
+    def check(cls, settings: GrpoSettings, rollout: RolloutSettings) -> None:
+        super().check(settings, rollout)
+        if settings.free_tokens >= rollout.max_new_tokens:
+            raise UserError(f"grpo.free_tokens must be under rollout.max_new_tokens={rollout.max_new_tokens}")
+
+    def reward_of(self, sample: Sample) -> float:
+        free = self.settings.free_tokens
+        excess = max(0, sample.scored - free) / (self.rollout.max_new_tokens - free)
+        return super().reward_of(sample) - self.settings.length_penalty * excess
+
+    def prepare(self, groups: Sequence[Group]) -> Sequence[Group]:
+        if self.settings.drop_equal:
+            groups = [group for group in groups if len({self.reward_of(sample) for sample in group}) > 1]
+        return super().prepare(groups)
+
+    def advantages(self, rewards: list[Numbers]) -> list[Numbers]:
+        return [centred(group) / (deviation(group) + 1e-4 if self.settings.scale else 1) for group in rewards]

@@ -1,0 +1,99 @@
+"""What the methods that generate their own answers have in common."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
+
+from megalign.data.sample import Group, Sample
+from megalign.errors import RolloutError, UserError
+from megalign.recipes.critic import Critic, CriticSettings
+from megalign.recipes.recipe import Model, Recipe
+from megalign.rollout.settings import RolloutSettings
+
+if TYPE_CHECKING:
+    from megalign.rollout.sampler import Sampler
+
+
+@dataclass(frozen=True)
+class Online:
+    """What such a method has beside its model. On a fixed rollout it needs no sampler."""
+
+    rollout: RolloutSettings
+    max_gap: float
+    dropout: bool = False
+    sampler: "Sampler | None" = None
+    critic: Critic | None = None
+
+
+class OnlineRecipe(Recipe):
+    """Its rows are prompts. The groups that reach `prepare` are a prompt's answers, each with the values `reward`,
+    `cut_off`, `characters` and `sampler_logprobs`.
+    """
+
+    lr = 1e-6
+    uses_reference = True
+    samples: ClassVar[int] = 8
+    """The default of `rollout.samples`."""
+
+    def __init__(self, settings: Any, model: Model, online: Online) -> None:
+        super().__init__(settings, model)
+        self.online, self.rollout = online, online.rollout
+
+    @classmethod
+    def compares_answers(cls, settings: Any) -> bool:
+        """Whether it learns nothing from a prompt that has one answer."""
+        return False
+
+    @classmethod
+    def needs_rewards(cls, settings: Any) -> bool:
+        return True
+
+    @classmethod
+    def critic_of(cls, settings: Any) -> CriticSettings | None:
+        return None
+
+    @classmethod
+    def check(cls, settings: Any, rollout: RolloutSettings) -> None:
+        if rollout.samples == 1 and cls.compares_answers(settings):
+            raise UserError("rollout.samples=1: this method compares a prompt's answers, so it needs at least 2")
+
+    @property
+    def sampler(self) -> "Sampler":
+        assert self.online.sampler
+        return self.online.sampler
+
+    def reward_of(self, sample: Sample) -> float:
+        penalty = self.rollout.truncation_penalty * (self.rollout.truncated == "penalise")
+        return float(sample.values["reward"]) - penalty * float(sample.values["cut_off"])
+
+    def is_masked(self, sample: Sample) -> bool:
+        return self.rollout.truncated == "mask" and bool(sample.values["cut_off"])
+
+    def with_logprobs(self, samples: Sequence[Sample], name: str, weights: Any = "current") -> list[Sample]:
+        outputs = self.model.forward(singles(samples), weights=weights, temperature=self.rollout.temperature)
+        return [
+            sample.with_values(**{name: out.logprobs.numpy()}) for sample, out in zip(samples, outputs, strict=True)
+        ]
+
+    def gap_of(self, samples: Sequence[Sample]) -> float:
+        """Mean |sampler - trainer|, within its limit."""
+        if "old_logprobs" not in samples[0].values:
+            samples = self.with_logprobs(samples, "old_logprobs")
+        gaps = [sample.values["old_logprobs"] - sample.values["sampler_logprobs"] for sample in samples]
+        return self.checked_gap(float(np.abs(np.concatenate(gaps)).mean()))
+
+    def checked_gap(self, gap: float) -> float:
+        if not gap <= self.online.max_gap:
+            raise RolloutError(
+                f"logprob_gap is {gap:.2g}, over rollout.max_gap={self.online.max_gap:g}: the generator and the "
+                "trainer disagree on the same weights, so the answers do not come from the policy that would learn "
+                "from them. If `megalign verify` passes with precision=fp32, the cause is rounding: raise the limit"
+            )
+        return gap
+
+
+def singles(samples: Sequence[Sample]) -> list[Group]:
+    """Each in a group of its own. The packer still computes a common prompt once."""
+    return [[sample] for sample in samples]

@@ -1,0 +1,131 @@
+"""The one policy-gradient step and loss. A method says how rewards become advantages."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
+
+import numpy as np
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
+
+from megalign.data.sample import Group, Sample, samples_of
+from megalign.engine.loss import Loss, Outputs
+from megalign.recipes.advantages import Numbers
+from megalign.recipes.online import OnlineRecipe, singles
+from megalign.recipes.recipe import NO_UPDATE, Step
+from megalign.settings import Settings
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from megalign.engine.batch import Batch
+
+COUNTS = ("tokens", "computed_tokens")
+
+
+class PolicyGradientSettings(Settings):
+    kl: NonNegativeFloat = 0.0
+    entropy: NonNegativeFloat = 0.0
+    clip_low: Annotated[float, Field(gt=0, le=1)] = 0.2
+    clip_high: PositiveFloat | None = None
+    ratio: Literal["token", "sequence"] = "token"
+    denominator: Literal["grpo", "dapo", "dr_grpo"] = "dapo"
+    importance_cap: Annotated[float, Field(ge=1)] | None = 2.0
+    minibatches: PositiveInt = 1
+    epochs: PositiveInt = 1
+
+
+class PolicyGradient(OnlineRecipe):
+    section: ClassVar[type[Settings]] = PolicyGradientSettings
+
+    def advantages(self, rewards: list[Numbers]) -> list[Numbers]:
+        """For each prompt of the step, a number for each of its answers."""
+        return rewards
+
+    def per_token(self, samples: list[Sample]) -> list[Sample]:
+        """Where a method credits tokens one by one, it replaces each sample's `advantages` here."""
+        return samples
+
+    @property
+    def kl_in_loss(self) -> float:
+        """0 for a method that charges the KL to its token rewards."""
+        return self.settings.kl
+
+    @property
+    def outputs(self) -> dict[str, Any]:
+        return {"temperature": self.rollout.temperature, "entropy": True}
+
+    @property
+    def needs_old_logprobs(self) -> bool:
+        """A single update without dropout computes them anyway."""
+        return self.settings.minibatches * self.settings.epochs > 1 or self.online.dropout
+
+    def step(self, rows: Sequence[Group], step: Step) -> dict[str, float]:
+        rollout, metrics = self.sampler.roll(rows, step.number)
+        groups = self.prepare(rollout.groups())
+        metrics["trained"] = len(groups) / sum(map(len, rollout.answers))
+        if not groups:
+            return NO_UPDATE | metrics | {"logprob_gap": self.gap_of(rollout.samples())}
+        if self.needs_old_logprobs:
+            metrics["logprob_gap"] = self.gap_of(samples_of(groups))
+        cuts = np.array_split(range(len(groups)), min(self.settings.minibatches, len(groups))) * self.settings.epochs
+        updates = [self.update([groups[index] for index in cut], step) for cut in cuts]
+        sums = {name: sum(update[name] for update in updates) for name in updates[0]}
+        return {name: total if name in COUNTS else total / len(updates) for name, total in sums.items()} | metrics
+
+    def update(self, groups: Sequence[Group], step: Step) -> dict[str, float]:
+        metrics = self.measure(self.model.forward_backward, groups)
+        return metrics | {"grad_norm": self.model.step(step.lr)}
+
+    def measure(self, call: Any, groups: Sequence[Group]) -> dict[str, float]:
+        """Run the loss through one of the model's calls. That pass gives the gap, unless an earlier one has."""
+        if self.needs_old_logprobs:
+            return call(groups, self.loss, **self.outputs)
+
+        def loss_with_gap(out: Outputs, batch: "Batch") -> Loss:
+            loss, gaps = self.loss(out, batch), (out.logprobs - batch["sampler_logprobs"]).abs()
+            return Loss(loss.value, **loss.metrics, logprob_gap=batch.token_mean(gaps))
+
+        metrics = call(groups, loss_with_gap, **self.outputs)
+        self.checked_gap(metrics["logprob_gap"])
+        return metrics
+
+    def prepare(self, groups: Sequence[Group]) -> Sequence[Group]:
+        rewards = [np.array([self.reward_of(sample) for sample in group]) for group in groups]
+        samples = [
+            sample.with_values(advantages=np.full(sample.scored, advantage))
+            for group, advantages in zip(groups, self.advantages(rewards) if groups else [], strict=True)
+            for sample, advantage in zip(group, advantages, strict=True)
+            if not self.is_masked(sample)
+        ]
+        if samples and self.settings.kl:
+            samples = self.with_logprobs(samples, "reference_logprobs", "reference")
+        if samples and self.needs_old_logprobs:
+            samples = self.with_logprobs(samples, "old_logprobs")
+        return singles(samples and self.per_token(samples))
+
+    def loss(self, out: Outputs, batch: "Batch") -> Loss:
+        settings, advantages = self.settings, batch["advantages"]
+        old = batch["old_logprobs"] if self.needs_old_logprobs else out.logprobs.detach()
+        log_ratio = out.logprobs - old
+        if settings.ratio == "sequence":
+            log_ratio = log_ratio.sum(-1, keepdim=True) / batch.mask.sum(-1, keepdim=True)
+        free = -advantages * log_ratio.exp()
+        clipped = -advantages * log_ratio.exp().clamp(
+            1 - settings.clip_low, 1 + (settings.clip_high or settings.clip_low)
+        )
+        losses = free.maximum(clipped)
+        if settings.importance_cap:
+            losses = losses * (old - batch["sampler_logprobs"]).exp().clamp(max=settings.importance_cap)
+        metrics = {"entropy": batch.token_mean(out.entropy), "clipped": batch.token_mean(clipped > free)}
+        if settings.kl:
+            drift = batch["reference_logprobs"] - out.logprobs
+            kl = drift.expm1() - drift
+            metrics["kl"] = batch.token_mean(kl)
+            losses = losses + self.kl_in_loss * kl
+        return Loss(self.average(losses, batch) - settings.entropy * metrics["entropy"], **metrics)
+
+    def average(self, losses: "Tensor", batch: "Batch") -> "Tensor":
+        """`losses` is [samples, scored tokens]."""
+        if self.settings.denominator == "dapo":
+            return batch.token_mean(losses)
+        lengths = batch.mask.sum(-1) if self.settings.denominator == "grpo" else self.rollout.max_new_tokens
+        return batch.sample_mean(losses.where(batch.mask, 0).sum(-1) / lengths)

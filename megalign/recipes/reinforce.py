@@ -1,0 +1,40 @@
+"""REINFORCE (Williams, 1992), with the baselines of RLOO (Ahmadian et al., 2024) and REINFORCE++ (Hu, 2025)."""
+
+from typing import Literal
+
+import numpy as np
+
+from megalign.data.sample import Sample
+from megalign.recipes.advantages import Numbers, centred, token_rewards, whitened
+from megalign.recipes.policy_gradient import PolicyGradient, PolicyGradientSettings
+
+
+class ReinforceSettings(PolicyGradientSettings):
+    baseline: Literal["none", "batch_mean", "leave_one_out", "reinforce++"] = "leave_one_out"
+
+
+class Reinforce(PolicyGradient):
+    section = ReinforceSettings
+    samples = 4
+
+    @classmethod
+    def compares_answers(cls, settings: ReinforceSettings) -> bool:
+        return settings.baseline == "leave_one_out"
+
+    @property
+    def kl_in_loss(self) -> float:
+        return 0.0 if self.settings.baseline == "reinforce++" else self.settings.kl
+
+    def advantages(self, rewards: list[Numbers]) -> list[Numbers]:
+        if self.settings.baseline == "batch_mean":
+            return list(centred(np.concatenate(rewards)).reshape(len(rewards), -1))
+        if self.settings.baseline == "leave_one_out":
+            return [centred(group) * len(group) / max(1, len(group) - 1) for group in rewards]
+        return rewards
+
+    def per_token(self, samples: list[Sample]) -> list[Sample]:
+        if self.settings.baseline != "reinforce++":
+            return samples
+        rewards = [token_rewards(sample, self.reward_of(sample), self.settings.kl) for sample in samples]
+        returns = whitened([row[::-1].cumsum()[::-1] for row in rewards])
+        return [sample.with_values(advantages=row) for sample, row in zip(samples, returns, strict=True)]

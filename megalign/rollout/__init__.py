@@ -1,0 +1,1 @@
+"""Generating answers with the current weights, and scoring them."""

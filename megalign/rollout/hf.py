@@ -1,0 +1,93 @@
+"""The `hf` generator: `transformers` inside the training processes, each rank with the whole model."""
+
+import json
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from megalign.bridge.checkpoint import Checkpoint, reading
+from megalign.engine.settings import Precision
+from megalign.errors import UserError
+from megalign.platform import ranks
+from megalign.platform.device import device, dtype_of, give_back_memory
+from megalign.rollout.decoding import decode
+from megalign.rollout.generator import Completion, Generator
+from megalign.rollout.hollow import HollowModel
+from megalign.rollout.settings import RolloutSettings, Sampling
+
+BATCH_SIZE = RolloutSettings().batch_size
+
+
+def stop_tokens(checkpoint: Checkpoint) -> list[int]:
+    """Those of the generation config, of which nothing else is read; without any, the model config's."""
+    path = checkpoint.folder / "generation_config.json"
+    with reading(path):
+        found = json.loads(path.read_bytes()).get("eos_token_id") if path.is_file() else None
+        found = checkpoint.config.eos_token_id if found in (None, []) else found
+        if found in (None, []):
+            raise UserError(f"model {checkpoint.name} has no stop token: set eos_token_id in {path.name}")
+        return [int(token) for token in np.atleast_1d(found)]
+
+
+class HfGenerator(Generator):
+    def __init__(self, checkpoint: Checkpoint, precision: str, batch_size: int) -> None:
+        ranks.connect()
+        self._model, self._batch_size = HollowModel(checkpoint, dtype_of(precision)), batch_size
+        self._stops = torch.tensor(stop_tokens(checkpoint), device=device())
+
+    @classmethod
+    def from_pretrained(
+        cls, name: str | os.PathLike[str], *, precision: Precision = "auto", batch_size: int = BATCH_SIZE
+    ) -> Self:
+        """It has the model's shapes and stop tokens, and no weights until `refit`."""
+        if batch_size < 1:
+            raise UserError(f"batch_size must be at least 1, not {batch_size}")
+        return cls(Checkpoint.open(name).with_weights(), precision, batch_size)
+
+    def refit(self, weights: Iterable[tuple[str, Tensor]]) -> None:
+        self._model.fill(weights)
+
+    def release(self) -> None:
+        self._model.empty()
+        give_back_memory()
+
+    def generate(
+        self,
+        prompts: Sequence[Sequence[int]],
+        sampling: Sampling,
+        seed: int | Sequence[int] = 0,
+        pause: Callable[[], None] | None = None,
+    ) -> list[list[Completion]]:
+        self._check(prompts)
+        # Neighbours have prompts of like length, and a group is split only where a rank's share or a batch ends.
+        order = sorted(range(len(prompts)), key=lambda index: len(prompts[index]))
+        wanted = np.array([(index, sample) for index in order for sample in range(sampling.samples)]).reshape(-1, 2)
+        own, done = np.array_split(wanted, ranks.world_size())[ranks.rank()], list[Completion]()
+
+        def work() -> Iterator[None]:
+            for batch in np.array_split(own, -(-len(own) // self._batch_size)) if len(own) else []:
+                # The key's last number is never 0, which NumPy takes for padding.
+                keys = [[*np.atleast_1d(seed), index, sample + 1] for index, sample in batch]
+                draws = np.stack([np.random.default_rng(key).random(sampling.max_new_tokens) for key in keys])
+                distinct, sources = np.unique(batch[:, 0], return_inverse=True)
+                inputs = [torch.from_numpy(array).to(device()) for array in (sources, draws)]
+                chosen = [prompts[index] for index in distinct]
+                yield from decode(self._model.module, chosen, inputs[0], inputs[1], sampling, self._stops, done)
+
+        ranks.in_step(work(), pause or (lambda: None))
+        groups: list[list[Completion]] = [[] for _ in prompts]
+        for (index, _), answer in zip(wanted, (each for part in ranks.gather(done) for each in part), strict=True):
+            groups[index].append(answer)
+        return groups
+
+    def _check(self, prompts: Sequence[Sequence[int]]) -> None:
+        if not self._model.filled:
+            raise UserError("the generator has no weights: refit it, after each release() and after a failed refit")
+        vocabulary = self._model.module.config.vocab_size
+        for number, prompt in enumerate(prompts):
+            if np.ndim(prompt) != 1 or not len(prompt) or not 0 <= min(prompt) <= max(prompt) < vocabulary:
+                raise UserError(f"prompt {number} must be a list of token ids, from 0 to {vocabulary - 1}")

@@ -1,0 +1,72 @@
+"""Evaluate the held-out sets, in pieces between which a run can stop, and keep track of the best step."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from megalign.engine.batch import Totals
+from megalign.recipes.online import OnlineRecipe
+from megalign.recipes.recipe import Recipe
+from megalign.rollout.rollout import means
+from megalign.training.job import Job
+from megalign.training.resume import check_best
+from megalign.training.saved import Best, Progress
+
+if TYPE_CHECKING:
+    from megalign.engine.engine import Engine
+
+EVAL_BATCHES = 4
+"""A run can stop after each so many batches of an evaluation."""
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    job: Job
+    engine: "Engine"
+    recipe: Recipe
+    progress: Progress
+
+    def is_due(self, last_step: int) -> bool:
+        step, every = self.progress.step, self.job.run.train.eval_every
+        wanted = self.progress.evaluated < 0 or self.progress.eval_rows or step == last_step
+        return bool(self.job.evals and self.progress.evaluated < step and (wanted or (every and step % every == 0)))
+
+    def run(self, pause: Callable[[], None]) -> dict[str, float]:
+        progress, size, metrics = self.progress, EVAL_BATCHES * self.job.run.train.batch_size, dict[str, float]()
+        for prefix, dataset in self.job.evals.items():
+            totals = Totals.of(dataset.groups)
+            for start in range(progress.eval_rows.get(prefix, 0), len(dataset.groups), size):
+                pause()
+                for name, share in self._shares(prefix, start, start + size, totals).items():
+                    progress.eval_sums[f"{prefix}/{name}"] = progress.eval_sums.get(f"{prefix}/{name}", 0) + share
+                progress.eval_rows[prefix] = min(start + size, len(dataset.groups))
+            own = {
+                key[len(prefix) + 1 :]: share
+                for key, share in progress.eval_sums.items()
+                if key.startswith(f"{prefix}/")
+            }
+            metrics |= {
+                f"{prefix}/{name}": value for name, value in (means(own) if self.job.run.online else own).items()
+            }
+        progress.evaluated, progress.eval_rows, progress.eval_sums = progress.step, {}, {}
+        self._judge(metrics)
+        return metrics
+
+    def _shares(self, prefix: str, start: int, stop: int, totals: Totals) -> dict[str, float]:
+        recipe, rows = self.recipe, self.job.evals[prefix].groups[start:stop]
+        if isinstance(recipe, OnlineRecipe):
+            return recipe.sampler.evaluate(rows, prefix.partition("/")[2], start)
+        shares = self.engine._evaluate_part(recipe.prepare(rows), recipe.loss, totals, **recipe.outputs)
+        return {name: share for name, share in shares.items() if name not in ("tokens", "computed_tokens")}
+
+    def _judge(self, metrics: Mapping[str, float]) -> None:
+        """A loss is best at its lowest, and any other metric at its highest."""
+        name, best = self.job.run.checkpoint.best, self.progress.best
+        if name is None:
+            return
+        check_best(self.job.run, metrics)
+        value, sign = metrics[name], -1 if name.endswith("loss") else 1
+        improves = best is None or best.metric != name or sign * value > sign * best.value
+        if self.progress.step and math.isfinite(value) and improves:
+            self.progress.best = Best(metric=name, step=self.progress.step, value=value)

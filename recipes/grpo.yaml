@@ -1,0 +1,10 @@
+# GRPO toward cheerful reviews. The prompts are model-written.
+method: grpo
+model: HuggingFaceTB/SmolLM2-135M-Instruct
+rewards: {source: distilbert/distilbert-base-uncased-finetuned-sst-2-english, label: POSITIVE}
+data: {train: recipes/reviews.jsonl, eval: recipes/reviews_held_out.jsonl}
+rollout: {samples: 4, max_new_tokens: 16, temperature: 0.8, eval: {passing: 0.5}}
+train: {steps: 12, batch_size: 8, eval_every: 6}
+optim: {lr: 3e-5}
+grpo: {kl: 0.05}
+checkpoint: {keep: 0}

@@ -1,0 +1,54 @@
+"""Rewards as a user would write them, good and bad."""
+
+import os
+import time
+from pathlib import Path
+
+
+def ascii_share(prompts, completions, rows):
+    return [sum(char.isascii() for char in text) / max(1, len(text)) for text in completions]
+
+
+def constant(prompts, completions, rows):
+    return [0.1] * len(completions)
+
+
+async def length(prompts, completions, rows):
+    print("printing does no harm")
+    return [len(text) + row.get("bonus", 0) for text, row in zip(completions, rows, strict=True)]
+
+
+def as_told(prompts, completions, rows):
+    match prompts[0]:
+        case "raise":
+            raise KeyError("gold")
+        case "hang":
+            time.sleep(600)
+        case "crash":
+            os._exit(1)
+        case "nan":
+            return [float("nan")] * len(completions)
+        case "short":
+            return [1.0]
+        case "text":
+            return ["1"] * len(completions)
+    return [1.0] * len(completions)
+
+
+def meet(prompts, completions, rows):
+    """Ends only once as many processes as the row says are inside it together."""
+    folder = Path(rows[0]["folder"])
+    (folder / str(os.getpid())).touch()
+    while len(list(folder.iterdir())) < rows[0]["count"]:
+        time.sleep(0.01)
+    return [1.0] * len(completions)
+
+
+def fails_while_flagged(prompts, completions, rows):
+    if prompts[0] == "last" and Path(rows[0]["flag"]).exists():
+        raise ConnectionError("the judge is down")
+    return ascii_share(prompts, completions, rows)
+
+
+def one_argument(completions):
+    return []
