@@ -54,13 +54,13 @@ class Contender:
         if self.process.returncode:
             sys.exit(f"{self.name} failed:\n{self.log.read_text()}")
 
-    def result(self) -> Result:
-        def charged(end: float, seconds: float) -> float:
-            """A line's `seconds` are the clock's: take out the time spent stopped."""
-            return sum(max(0, min(stop, end) - max(start, end - seconds)) for start, stop in self.turns)
+    def charged(self, end: float, seconds: float) -> float:
+        """A line's `seconds` are the clock's: take out the time spent stopped."""
+        return sum(max(0, min(stop, end) - max(start, end - seconds)) for start, stop in self.turns)
 
-        steps = [(charged(end, line["seconds"]), line["loss"]) for end, line in self.lines if "loss" in line]
-        ahead = sum(charged(end, line["seconds"]) for end, line in self.lines if "loss" not in line)
+    def result(self) -> Result:
+        steps = [(self.charged(end, line["seconds"]), line["loss"]) for end, line in self.lines if "loss" in line]
+        ahead = sum(self.charged(end, line["seconds"]) for end, line in self.lines if "loss" not in line)
         seconds = [own + ahead / len(steps) for own, _ in steps]
         return Result(self.name, seconds, [loss for _, loss in steps], self.usage.ru_maxrss * 1024 / 1e9)
 

@@ -5,7 +5,7 @@ import json
 import numpy as np
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification, PreTrainedTokenizerFast
 
 from megalign import Sample
 
@@ -106,10 +106,11 @@ def tiny_tokenizer(template=TEMPLATE, adds_bos=True, merges=()):
     )
 
 
-def save_tiny(folder, family, seed=0, dtype=torch.float32, shard="1GB", **changes):
-    """Norms and biases are random too, so that one in the wrong place shows."""
+def save_tiny(folder, family, seed=0, dtype=torch.float32, shard="1GB", labels=None, **changes):
+    """Norms and biases are random too, so that one in the wrong place shows. With `labels`, it is a classifier."""
     torch.manual_seed(seed)
-    model = AutoModelForCausalLM.from_config(tiny_config(family, **changes))
+    kind = AutoModelForSequenceClassification if labels else AutoModelForCausalLM
+    model = kind.from_config(tiny_config(family, **changes, **{"num_labels": labels} if labels else {}))
     with torch.no_grad():
         for name, parameter in model.state_dict().items():
             parameter.normal_(1.0 if "norm" in name else 0.0, 0.1)

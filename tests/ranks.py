@@ -34,5 +34,15 @@ def engine_for(folder, layout, **options):
     return Engine.from_pretrained(folder, parallel=Parallel(**layout), **{"precision": "fp32"} | options)
 
 
+def critic_for(folder, layout):
+    from megalign import Engine, Moe, Optim, Parallel
+    from megalign.bridge.blueprint import Blueprint
+    from megalign.bridge.checkpoint import Checkpoint
+
+    parallel = Parallel(**{"dp": 1} | layout)
+    blueprint = Blueprint(Checkpoint.open(folder, scalar=True), parallel, "fp32").checked().with_weights()
+    return Engine(blueprint, blueprint.checkpoint, optim=Optim(), moe=Moe(), microbatch_tokens=50, share_prefixes=True)
+
+
 def arrays(stream):
     return {name: tensor.float().cpu().numpy() for name, tensor in stream}

@@ -19,7 +19,7 @@ def metrics_of(folder):
 
 def results_of(folder):
     """All that a run leaves that does not depend on the clock."""
-    lines = [{key: value for key, value in line.items() if key != "seconds"} for line in metrics_of(folder)]
+    lines = [{key: value for key, value in line.items() if "seconds" not in key} for line in metrics_of(folder)]
     return lines, {path.name: path.read_bytes() for path in (folder / "model").glob("*.safetensors")}
 
 

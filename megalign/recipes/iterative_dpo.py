@@ -55,10 +55,11 @@ def pick_pair(ranks: NDArray[Any], pairing: Pairing, random: np.random.Generator
     if len(ranks) < 2:
         return None
     order = np.argsort(-ranks, kind="stable").tolist()
+    worst = order.index(ranks.argmin())
     if pairing == "random":
         places = sorted(random.choice(len(order), 2, replace=False))
     else:
-        places = [0, {"max_min": -1, "max_max": 1, "max_random": random.integers(1, len(order))}[pairing]]
+        places = [0, {"max_min": worst, "max_max": 1, "max_random": random.integers(1, len(order))}[pairing]]
     chosen, rejected = order[places[0]], order[places[1]]
     return (chosen, rejected) if ranks[chosen] > ranks[rejected] else None
 

@@ -208,8 +208,8 @@ def _starting_model(run: Run) -> str:
         return str(earlier)
     if not run.reference:
         raise UserError(
-            f"round {first} starts from the model of round {first - 1}: put that in OUTPUT/iteration_{first - 1}/model, "
-            "or give it as model, and the first round's as reference"
+            f"round {first} starts from the model of the round before: put that in OUTPUT/iteration_{first - 1}/model, "
+            "or give it as model, and the starting model as reference"
         )
     return run.model
 

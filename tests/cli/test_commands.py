@@ -110,7 +110,7 @@ def test_verify_prints_a_verdict_and_exits_1_on_a_mismatch(megalign, arguments, 
     assert text.count("gradient of model.") == 20
 
     write = verify.write_expected
-    monkeypatch.setattr(verify, "write_expected", lambda job, groups, path: write(job, [g[::-1] for g in groups], path))
+    monkeypatch.setattr(verify, "write_expected", lambda *arguments: [group[::-1] for group in write(*arguments)])
     status, text, _ = megalign(*command)
     assert (status, text.splitlines()[-1]) == (1, "FAIL: this layout does not match plain transformers")
 

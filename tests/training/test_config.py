@@ -8,7 +8,9 @@ from transformers import get_scheduler
 
 from megalign import UserError
 from megalign.engine.settings import ScheduledOptim
+from megalign.recipes import RECIPES
 from megalign.training.config import dump_run, load_run
+from tests.online import REWARDS
 
 REQUIRED = ["model=m", "data.train=rows.jsonl"]
 ROOT = Path(__file__).parents[2]
@@ -52,12 +54,52 @@ def test_text_stays_text_and_saved_settings_load_again(text, tmp_path):
         ("data.eval=2", "data.eval=2: a fraction to hold out lies between 0 and 1"),
         ("data.template_kwargs.tokenize=true", "tokenize is set by megalign"),
         ("model=null", "model is required"),
-        ("method=ppo", "method must be one of sft, dpo"),
+        ("method=orpo", "method must be one of sft, dpo"),
+        ("method=absent.py:Mine", "there is no file absent.py"),
+        (f"method={REWARDS}:constant", "must be a subclass of megalign.Recipe"),
+        ("rewards=math", "rewards: dpo generates no answers"),
+        ("data.prompts=Hi", "data.prompts: dpo generates no answers"),
     ],
 )
 def test_a_bad_argument_is_named(argument, message):
     with pytest.raises(UserError, match=re.escape(message)):
         load_run("dpo", [*REQUIRED, argument])
+
+
+@pytest.mark.parametrize(
+    ("method", "arguments", "message"),
+    [
+        ("grpo", ["rewards=null"], "rewards is required"),
+        ("grpo", ["rewards.wieght=2"], "unknown key rewards.wieght; the nearest known one is rewards.weight"),
+        ("grpo", ["rewards.timeout=0"], "rewards.timeout=0: Input should be greater than 0"),
+        ("grpo", ["rewards.label=POSITIVE"], "label is for a classifier reward"),
+        ("grpo", ["rewards=mine.py"], "name the function too"),
+        ("grpo", ["rewards=[{weight: 2}]"], "rewards.source is required"),
+        ("grpo", ["rewards=[math, math]"], "two are called math"),
+        ("grpo", ["rewards=[math, m]", "rewards.weight=2"], "say which of the 2 rewards"),
+        ("grpo", ["rollout.samples=1"], "needs at least 2"),
+        ("grpo", ["rollout.temperature=0"], "rollout.temperature=0: Input should be greater than 0"),
+        ("grpo", ["rollout.eval.sets.hard.samples=2"], "data.eval.hard, which is not set"),
+        ("grpo", ["grpo.free_tokens=256"], "must be under rollout.max_new_tokens=256"),
+        ("grpo", ["data.prompts=Hi"], "data.train and data.prompts both give the rows"),
+        ("grpo", ["data.overlong=truncate"], "would cut off the end of a prompt"),
+        ("ppo", ["ppo.critic.optim.lrr=1"], "the nearest known one is ppo.critic.optim.lr"),
+        ("ppo", ["ppo.critic.optim.lr=-1"], "ppo.critic.optim.lr=-1: Input should be"),
+        ("iterative_dpo", ["iterative_dpo.first_round=3"], "iterative_dpo: first_round=3 comes after the last round"),
+    ],
+)
+def test_a_bad_argument_of_an_online_method_is_named(method, arguments, message):
+    with pytest.raises(UserError, match=re.escape(message)):
+        load_run(method, [*REQUIRED, "rewards=math", *arguments])
+
+
+def test_an_argument_reaches_into_a_reward_or_a_nested_section_and_leaves_the_rest(tmp_path):
+    arguments = ["rewards=[math, m]", "rewards.1.label=yes", "ppo.critic.layers=2", "ppo={critic: {optim: {lr: 1}}}"]
+    run = load_run("ppo", [*REQUIRED, *arguments])
+    assert [(reward.source, reward.label) for reward in run.rewards] == [("math", None), ("m", "yes")]
+    assert (run.critic.layers, run.critic.optim.lr, run.rollout.samples) == (2, 1, 1)
+    (tmp_path / "config.yaml").write_text(yaml.safe_dump(dump_run(run)))
+    assert load_run(str(tmp_path / "config.yaml")) == run
 
 
 @pytest.mark.parametrize(
@@ -101,8 +143,13 @@ def test_the_recipe_files_load(path):
     assert (ROOT / load_run(str(path)).data.train).is_file()
 
 
-def test_the_manual_lists_every_key():
-    manual = (ROOT / "docs" / "settings.md").read_text()
-    for name, value in dump_run(load_run("dpo", REQUIRED)).items():
-        for key in [f"{name}.{key}" for key in value] if isinstance(value, dict) else [name]:
-            assert f"`{key}`" in manual
+@pytest.mark.parametrize("method", RECIPES)
+def test_the_manual_lists_every_key(method):
+    manual = "".join(
+        (ROOT / "docs" / f"{page}.md").read_text() for page in ("settings", "online", "rewards", "iterative_dpo")
+    )
+    online = ["rewards=math"] * (method not in ("sft", "dpo"))
+    for name, value in dump_run(load_run(method, REQUIRED + online)).items():
+        section = value[0] if name == "rewards" else value
+        for key in [f"{name}.{key}" for key in section] if isinstance(section, dict) else [name]:
+            assert re.search(f"`({key}|{key.replace(method, 'METHOD')})[`.]", manual), key

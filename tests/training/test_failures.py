@@ -113,7 +113,7 @@ def test_a_signal_to_the_command_reaches_its_ranks(number, run_in, tmp_path):
 def on_a_clock_where_a_step_takes_100_seconds(run):
     now, step = [time.time()], Loop._step
     clock.time = SimpleNamespace(time=lambda: now[0])
-    Loop._step = lambda loop, number: now.insert(0, now[0] + 100) or step(loop, number)
+    Loop._step = lambda *arguments: now.insert(0, now[0] + 100) or step(*arguments)
     return said(run)
 
 

@@ -1,0 +1,127 @@
+"""From rewards to advantages and pairs, against arithmetic by hand."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+
+from megalign import Batch, Outputs, Sample
+from megalign.engine.batch import Totals
+from megalign.recipes import RECIPES
+from megalign.recipes.iterative_dpo import pick_pair
+from megalign.recipes.online import Online
+from megalign.recipes.recipe import Step
+from megalign.rollout.settings import RolloutSettings
+
+
+def answer(reward, length=3, cut_off=False, characters=0, token=5):
+    values = {"reward": reward, "cut_off": cut_off, "characters": characters, "sampler_logprobs": [-1.0] * length}
+    return Sample([0, 4] + [token] * length, [0, 0] + [1] * length, values)
+
+
+class CountingModel:
+    """Gives every token a log-prob of -1, and notes what it is asked."""
+
+    def __init__(self):
+        self.calls, self.losses = [], []
+
+    def forward(self, groups, weights, temperature):
+        self.calls.append(weights)
+        return [Outputs(-torch.ones(sample.scored)) for (sample,) in groups]
+
+    def forward_backward(self, groups, loss, **_):
+        self.calls.append("update")
+        batch = Batch(groups, Totals.of(groups), torch.device("cpu"))
+        result = loss(Outputs(-1.0 * batch.mask, entropy=0.0 * batch.mask), batch)
+        self.losses.append(float(result.value))
+        return {"loss": float(result.value)} | {name: float(value) for name, value in result.metrics.items()}
+
+    def step(self, lr):
+        return 1.0
+
+
+def recipe_of(method, groups=(), critic=None, rollout=None, dropout=False, **section):
+    rolled = SimpleNamespace(groups=lambda: groups, answers=groups, samples=lambda: [s for g in groups for s in g])
+    sampler = SimpleNamespace(roll=lambda rows, step: (rolled, {}))
+    online = Online(RolloutSettings(max_new_tokens=10, **rollout or {}), 1e-3, dropout, sampler, critic)
+    return RECIPES[method](RECIPES[method].section(**section), CountingModel(), online)
+
+
+def advantages(recipe, *groups):
+    return [float(sample.values["advantages"][0]) for (sample,) in recipe.prepare(groups)]
+
+
+@pytest.mark.parametrize("count", [1, 7, 8])
+@pytest.mark.parametrize(
+    ("method", "section"),
+    [
+        ("grpo", {}),
+        ("grpo", {"length_penalty": 0.3}),
+        *(("reinforce", {"baseline": b}) for b in ("batch_mean", "leave_one_out", "reinforce++")),
+    ],
+)
+def test_equal_rewards_give_advantages_of_exactly_0(method, section, count):
+    assert advantages(recipe_of(method, **section), [answer(0.1)] * count) == [0.0] * count
+
+
+def test_one_answer_that_differs_keeps_its_group_whole_at_order_1():
+    equal, nearly = [answer(0.1)] * 8, [answer(0.1)] * 7 + [answer(1.1)]
+    deviation = 8**-0.5 + 1e-4
+    found = advantages(recipe_of("grpo", drop_equal=True), equal, nearly)
+    assert found == pytest.approx([-1 / 8 / deviation] * 7 + [7 / 8 / deviation])
+
+
+def test_the_length_penalty_grows_from_the_free_tokens_to_the_limit():
+    recipe = recipe_of("grpo", length_penalty=0.6, free_tokens=4)
+    assert [recipe.reward_of(answer(1, length)) for length in (2, 4, 7, 10)] == pytest.approx([1, 1, 0.7, 0.4])
+
+
+def test_the_score_lands_on_the_last_token_and_every_return_is_1():
+    critic = SimpleNamespace(values=lambda groups: [np.float32([0.5, 0.25, 2.0])])
+    ((sample,),) = recipe_of("ppo", critic=critic, lam=1, whiten=False).prepare([[answer(1)]])
+    assert sample.values["returns"].tolist() == [1, 1, 1]
+    ((sample,),) = recipe_of("ppo", critic=critic, gamma=0, whiten=False).prepare([[answer(1)]])
+    assert sample.values["returns"].tolist() == [0, 0, 1]
+
+
+@pytest.mark.parametrize("denominator", ["grpo", "dapo"])
+def test_each_update_of_a_rollout_that_is_cut_in_two_has_a_loss_of_minus_1(denominator):
+    groups = [[answer(1, length)] for length in (1, 2, 9, 4, 7)]
+    recipe = recipe_of("reinforce", groups, baseline="none", minibatches=2, denominator=denominator)
+    assert recipe.step([], Step(1, 0.1))["loss"] == -1
+    assert recipe.model.losses == [-1, -1]
+
+
+@pytest.mark.parametrize(
+    ("settings", "calls"),
+    [
+        ({}, ["update"]),
+        ({"kl": 0.1}, ["reference", "update"]),
+        ({"epochs": 2}, ["current", "update", "update"]),
+        ({"minibatches": 9}, ["current", "update", "update"]),
+        ({"dropout": True}, ["current", "update"]),
+        ({"rollout": {"truncated": "mask"}}, ["current"]),
+    ],
+)
+def test_only_the_passes_that_are_needed_run_and_every_step_has_its_gap(settings, calls):
+    recipe = recipe_of("grpo", [[answer(0, cut_off=True), answer(1, cut_off=True)]], **settings)
+    assert recipe.step([], Step(1, 0.1))["logprob_gap"] == 0
+    assert recipe.model.calls == calls
+
+
+@pytest.mark.parametrize(
+    ("section", "pair"),
+    [({}, [0, 1]), ({"length_penalty": 0.01}, [2, 0]), ({"pairing": "max_max"}, [0, 2])],
+)
+def test_pairs_are_those_of_lmflow_and_a_tie_gives_none(section, pair):
+    group = [
+        answer(score, characters=size, token=n) for n, (score, size) in enumerate([(1, 100), (0.2, 10), (0.9, 10)])
+    ]
+    tied = [answer(0.5, token=1), answer(0.5, token=2)]
+    assert recipe_of("iterative_dpo", **section).pair([tied, group, group[:1]]) == [[group[index] for index in pair]]
+
+
+@pytest.mark.parametrize(("pairing", "pairs"), [("max_random", {(0, 1), (0, 2)}), ("random", {(0, 1), (0, 2), (2, 1)})])
+def test_a_random_pair_always_has_the_better_answer_first(pairing, pairs):
+    assert {pick_pair(np.array([1, 0.2, 0.9]), pairing, np.random.default_rng(seed)) for seed in range(40)} == pairs

@@ -1,0 +1,155 @@
+"""Rounds, their files, and going on from them."""
+
+import json
+import shutil
+
+import pytest
+from transformers import AutoTokenizer
+
+from megalign import Sample, UserError
+from megalign.rollout.stages import ANSWERS, SCORES, TOKENS, read_instances
+from tests import reference
+from tests.models import write_rows
+from tests.online import online_run
+from tests.ranks import on_ranks
+from tests.runs import metrics_of, results_of, said, train_all
+from tests.training.test_loop import groups_of
+
+OPTIM = ["optim={lr: 1e-3, weight_decay: 0.1, clip: 0.5}", "data.shuffle=false", "train.steps=2"]
+
+
+@pytest.fixture
+def small(tiny):
+    return tiny(num_hidden_layers=2)
+
+
+@pytest.fixture
+def run_of(small, tmp_path):
+    files = [
+        write_rows(tmp_path / f"{word}.jsonl", [{"text": f"{word} {n}"} for n in range(3)]) for word in ("one", "two")
+    ]
+    common = ["data.prompts=null", f"iterative_dpo.datasets=[{files[0]}, {files[1]}]", *OPTIM]
+    return lambda name, *arguments, **layout: online_run(
+        "iterative_dpo", small, tmp_path / name, *common, *arguments, **layout
+    )
+
+
+def instances(path, kind):
+    stored = json.loads(path.read_bytes())
+    assert stored["type"] == kind
+    return stored["instances"]
+
+
+def pairs_of(model, folder):
+    tokenizer, pairs = AutoTokenizer.from_pretrained(model), []
+    for scored, sampled in zip(
+        instances(folder / SCORES, "text_to_scored_textlist"),
+        instances(folder / TOKENS, "text_to_tokenlist"),
+        strict=True,
+    ):
+        chat = [{"role": "user", "content": scored["input"]}]
+        prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
+        scores = [answer["score"] for answer in scored["output"]]
+        answers = [sampled["output"][scores.index(pick(scores))]["tokens"] for pick in (max, min)]
+        if max(scores) > min(scores):
+            pairs.append([Sample(prompt + answer, [0] * len(prompt) + [1] * len(answer)) for answer in answers])
+    return pairs
+
+
+def worst_distance(folder, wanted):
+    found = reference.trained(reference.load(folder))
+    return max(reference.distance(found[name], wanted["weights"][name]) for name in found)
+
+
+def test_each_round_is_a_new_dpo_run_on_its_own_prompts_against_the_first_model(run_of, small, tmp_path):
+    on_ranks({"dp": 2}, train_all, [run_of("run", dp=2)])
+    start, losses = small, []
+    for number, word in [(1, "one"), (2, "two")]:
+        folder = tmp_path / "run" / f"iteration_{number}"
+        answers = instances(folder / ANSWERS, "text_to_textlist")
+        assert [(each["input"], len(each["output"])) for each in answers] == [(f"{word} {n}", 4) for n in range(3)]
+        wanted = reference.train(start, "dpo", [pairs_of(small, folder)] * 2, frozen=small)
+        assert worst_distance(folder / "model", wanted) < 1e-4
+        start, losses = folder / "model", losses + wanted["losses"]
+    assert [line["loss"] for line in metrics_of(tmp_path / "run")] == pytest.approx(losses, rel=1e-4)
+    assert worst_distance(tmp_path / "run" / "model", wanted) < 1e-4
+
+
+def crash_after_each_stage(whole, broken, later, longer):
+    from megalign.errors import MegalignError
+    from megalign.rollout.stages import Stages
+
+    said(whole)
+    shutil.copytree(f"{whole.output}/iteration_1/model", f"{later.output}/iteration_1/model")
+    texts, write = [said(later), *map(said, longer)], Stages._write
+
+    def write_then_crash(stages, name, *arguments):
+        write(stages, name, *arguments)
+        if name != TOKENS:
+            raise MegalignError("crash")
+
+    Stages._write = write_then_crash
+    return texts, [said(broken) for _ in range(5)]
+
+
+def test_a_crash_costs_no_finished_stage_and_a_run_starts_at_any_round_or_takes_more(run_of, tmp_path):
+    runs = [run_of("whole"), run_of("broken"), run_of("later", "iterative_dpo.first_round=2")]
+    longer = [run_of("longer", "iterative_dpo.rounds=1"), run_of("longer", "train.steps=3"), run_of("longer")]
+    (later, _, refused, _), attempts = on_ranks({}, crash_after_each_stage, *runs, longer)[0]
+    assert ["error: crash" in text for text in attempts] == [True] * 4 + [False]
+    assert "round 1: 3 rows" not in later
+    assert "with train.steps: 2 -> 3" in refused
+    assert results_of(tmp_path / "broken") == results_of(tmp_path / "longer") == results_of(tmp_path / "whole")
+    assert results_of(tmp_path / "later")[1] == results_of(tmp_path / "whole")[1]
+
+
+def test_any_stage_can_be_left_to_another_program(run_of, small, tmp_path):
+    def write(name, kind, output):
+        path = tmp_path / name
+        path.parent.mkdir(parents=True)
+        inputs = ["one 0", "<s>[user]one 2</s>[assistant]", "a stray"]
+        stored = {"type": kind, "instances": [{"input": text, "output": output} for text in inputs]}
+        path.write_text(json.dumps(stored, indent=2).replace("\n", "\r\n"), encoding="utf-8-sig")
+
+    write(f"answered/iteration_1/{ANSWERS}", "text_to_textlist", ["éé", "ok"])
+    write(
+        f"scored/iteration_1/{SCORES}",
+        "text_to_scored_textlist",
+        [{"score": -1, "text": "éé"}, {"score": 3, "text": "ok"}],
+    )
+    runs = [
+        run_of("generated", "iterative_dpo={score: false, train: false}", "rewards=null"),
+        run_of("answered", "iterative_dpo={rounds: 1, generate: false}"),
+        run_of("scored", "iterative_dpo={rounds: 1, generate: false, score: false}", "rewards=null"),
+        run_of("generated", "iterative_dpo.score=false"),
+        run_of("generated", "seed=1"),
+    ]
+    _, answered, _, missing, stale = on_ranks({}, train_all, runs)[0]
+    assert [path.parts[-3] for path in sorted(tmp_path.glob("generated/*/*/result.json"))] == [
+        "iteration_1",
+        "iteration_2",
+    ]
+    assert not (tmp_path / "generated" / "model").exists()
+    assert f"{SCORES} does not exist" in missing
+    assert "with seed: 0 -> 1" in stale
+    assert "result.json, instance 3" in answered
+    rows = [{"prompt": f"one {n}", "chosen": "ok", "rejected": "éé"} for n in (0, 2)]
+    wanted = reference.train(small, "dpo", [groups_of(small, rows)] * 2)
+    for name in ("answered", "scored"):
+        assert worst_distance(tmp_path / name / "model", wanted) < 1e-4
+        assert metrics_of(tmp_path / name)[0]["unpaired"] == 1
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('{"instances": [{"input": "a", "output": "b"}]}', r"instances\.0\.output: Input should be a valid list"),
+        ('{"instances": [{"input": "a", "output": ["\\ud83d"]}]}', "half of a surrogate pair"),
+        ('{"instances": [', "cannot read .*line 1"),
+        ("[]", "the file: Input should be"),
+    ],
+)
+def test_a_bad_stage_file_is_named(text, message, tmp_path):
+    (tmp_path / "result.json").write_text(text)
+    with pytest.raises(UserError, match=message):
+        read_instances(tmp_path / "result.json", str)
