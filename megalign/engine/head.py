@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.special import entr
 
 from megalign.platform.device import CHUNK_ELEMENTS
 
@@ -43,9 +44,10 @@ def _chunks(
 
 
 def _joined(parts: Tensor) -> Tensor:
-    """`parts` is [parts of the vocabulary, 3, ...]: the log-normaliser, the target's logit or 0, and the mean logit."""
-    normalisers, chosen, means = parts.unbind(1)
-    return torch.stack([normalisers.logsumexp(0), chosen.sum(0), (normalisers.softmax(0) * means).sum(0)])
+    """`parts` is [parts of the vocabulary, 3, ...]: the log-normaliser, the target's logit or 0, and the entropy."""
+    normalisers, chosen, entropies = parts.unbind(1)
+    shares = normalisers.softmax(0)
+    return torch.stack([normalisers.logsumexp(0), chosen.sum(0), (shares * entropies + entr(shares)).sum(0)])
 
 
 class TargetLogprobs(torch.autograd.Function):
@@ -60,28 +62,28 @@ class TargetLogprobs(torch.autograd.Function):
         found = hidden.new_zeros((3, len(hidden), 1), dtype=torch.float32)
         found[0] = -torch.inf
         for _, logits, column, inside in _chunks(hidden, weight, targets, rows, softmax):
-            mean = (logits.softmax(-1) * logits).sum(-1, keepdim=True) if softmax.entropy else found[2]
-            part = torch.stack([logits.logsumexp(-1, keepdim=True), logits.gather(-1, column).where(inside, 0), mean])
-            found = _joined(torch.stack([found, part]))
+            entropy = entr(logits.softmax(-1)).sum(-1, keepdim=True) if softmax.entropy else found[2]
+            part = [logits.logsumexp(-1, keepdim=True), logits.gather(-1, column).where(inside, 0), entropy]
+            found = _joined(torch.stack([found, torch.stack(part)]))
         if group.size() > 1 and len(hidden):
             everyone = found.new_empty((3 * group.size(), len(hidden), 1))
             dist.all_gather_into_tensor(everyone, found, group=group)
             found = _joined(everyone.unflatten(0, (-1, 3)))
-        normaliser, chosen, mean = found
-        ctx.save_for_backward(hidden, weight, targets, normaliser, mean)
+        normaliser, chosen, entropy = found
+        ctx.save_for_backward(hidden, weight, targets, normaliser, normaliser - entropy)
         ctx.rows, ctx.softmax = rows, softmax
-        return torch.stack([chosen - normaliser, normaliser - mean][: 1 + softmax.entropy]).squeeze(-1)
+        return torch.stack([chosen - normaliser, entropy][: 1 + softmax.entropy]).squeeze(-1)
 
     @staticmethod
     def backward(ctx: Any, grads: Tensor) -> tuple[Tensor | None, ...]:
         """The gradient of `hidden` is this rank's part: the caller sums it over the group."""
-        (hidden, weight, targets, normaliser, mean), softmax = ctx.saved_tensors, ctx.softmax
+        (hidden, weight, targets, normaliser, mean_logit), softmax = ctx.saved_tensors, ctx.softmax
         grads = grads[..., None] / softmax.temperature
         grad_hidden = torch.zeros_like(hidden, dtype=torch.float32)
         grad_weight = torch.zeros_like(weight) if ctx.needs_input_grad[1] else None
         for rows, logits, column, inside in _chunks(hidden, weight, targets, ctx.rows, softmax):
             slope = 1 - (logits * (softmax.temperature / softmax.cap)).square() if softmax.cap else None
-            pull = (mean - logits).mul_(grads[1]).sub_(grads[0]) if softmax.entropy else -grads[0]
+            pull = (mean_logit - logits).mul_(grads[1]).sub_(grads[0]) if softmax.entropy else -grads[0]
             grad_logits = logits.sub_(normaliser).exp_().mul_(pull).scatter_add_(-1, column, grads[0].where(inside, 0))
             grad_logits = (grad_logits if slope is None else grad_logits * slope).to(hidden.dtype)
             grad_hidden += grad_logits @ weight[rows]
