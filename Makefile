@@ -1,6 +1,6 @@
 BIN := .venv/bin
 
-.PHONY: setup demo test lint benchmark families plans
+.PHONY: setup demo test lint benchmark benchmark-grpo families plans
 
 setup: .venv/ready
 
@@ -22,6 +22,9 @@ test: lint
 
 benchmark: setup
 	$(BIN)/python benchmarks/dpo.py $(DATA)
+
+benchmark-grpo: setup
+	$(BIN)/python benchmarks/grpo.py $(DATA)
 
 families: setup
 	$(BIN)/python -m benchmarks.families

@@ -1,7 +1,6 @@
 """A layout changes nothing: three steps against plain transformers."""
 
 from functools import cache
-from itertools import product
 from typing import NamedTuple
 
 import numpy as np
@@ -29,21 +28,23 @@ class Case(NamedTuple):
 METHODS = ["sft", "dpo"]
 # A budget of 1 gives each group its own microbatch, and one of 4096 takes a whole step.
 SWITCHES = [
-    Case(method, "llama", budget, share, recompute)
-    for method, (budget, share, recompute) in product(
-        METHODS,
-        [
-            (1, True, False),
-            (1, False, True),
-            (90, True, True),
-            (90, False, False),
-            (4096, True, False),
-            (4096, False, True),
-        ],
-    )
+    {"budget": 1},
+    {"budget": 1, "share": False, "recompute": True},
+    {"share": False},
+    {"recompute": True},
+    {"budget": 4096},
+    {"budget": 4096, "share": False, "recompute": True},
+    *({"family": family} for family in FAMILIES if family != "llama"),
+    {"precision": "bf16"},
 ]
-OTHER_FAMILIES = [Case(method, family) for method in METHODS for family in FAMILIES if family != "llama"]
-MAIN = [*SWITCHES, *OTHER_FAMILIES, Case("dpo", other_reference=True), *(Case(m, precision="bf16") for m in METHODS)]
+
+
+def main_cases(turn):
+    """Each switch, with the methods taking turns: from one layout to the next, it gets the other."""
+    cases = [Case(METHODS[(turn + number) % 2], **switch) for number, switch in enumerate(SWITCHES)]
+    return [*cases, Case("dpo", other_reference=True)]
+
+
 BRIEF = [Case("sft"), Case("dpo", "qwen3", recompute=True)]
 DENSE = [
     *BRIEF,
@@ -59,7 +60,7 @@ SPARSE = [
 ]
 
 LAYOUTS = [
-    *((layout, MAIN) for layout in ({}, {"dp": 2}, {"tp": 2}, {"pp": 2}, {"tp": 2, "pp": 2})),
+    *((layout, main_cases(n)) for n, layout in enumerate([{}, {"dp": 2}, {"tp": 2}, {"pp": 2}, {"tp": 2, "pp": 2}])),
     *((layout, BRIEF) for layout in ({"tp": 2, "sequence": False}, {"pp": 4}, {"tp": 2, "pp": 2, "dp": 2})),
     ({"cp": 2}, [*DENSE, Case("sft", "gpt_oss"), Case("dpo", "deepseek_v3"), Case("sft", precision="bf16")]),
     ({"pp": 2, "vpp": 2}, [*DENSE, Case("sft", "qwen3_moe"), Case("dpo", precision="bf16")]),

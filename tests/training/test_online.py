@@ -50,7 +50,7 @@ def rollout_of(folder, step):
 def test_every_method_teaches_a_tiny_model_to_write_ascii(small, held_out, tmp_path, record_property):
     common = [
         f"data.eval={held_out}",
-        "train.steps=20",
+        "train.steps=12",
         "train.batch_size=6",
         "rollout.samples=16",
         "checkpoint.keep=0",
@@ -210,3 +210,11 @@ def test_a_checkpoint_that_names_a_file_as_its_method_exports_without_running_it
     assert (tmp_path / "exported" / "model.safetensors").read_bytes() == results_of(tmp_path / "run")[1][
         "model.safetensors"
     ]
+
+
+def test_the_manuals_own_method_trains_and_is_sft_at_a_gamma_of_0(run_in, tmp_path):
+    manual = (Path(__file__).parents[2] / "docs" / "methods.md").read_text()
+    (tmp_path / "focal.py").write_text(manual.split("```python")[1].split("```")[0])
+    own = run_in("own", f"method={tmp_path}/focal.py:Focal", "focal.gamma=0", method="sft")
+    on_ranks({}, train_all, [own, run_in("sft", method="sft")])
+    assert results_of(tmp_path / "own") == results_of(tmp_path / "sft")

@@ -3,11 +3,14 @@
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
+import torch
+from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 from megalign.training.config import load_run
 from megalign.training.export import export
-from megalign.training.saved import FORMAT
+from megalign.training.saved import FORMAT, Saved
 from tests import reference
 from tests.models import sums
 from tests.ranks import on_ranks
@@ -15,15 +18,43 @@ from tests.runs import metrics_of, said
 from tests.training.test_loop import groups_of
 
 
-def export_then_resume():
+def export_then_resume(*arguments):
     export("run", Path("exported"))
-    return said(load_run("run/config.yaml", ["train.steps=3", "parallel.tp=1"]))
+    return said(load_run("run/config.yaml", ["train.steps=3", "parallel.tp=1", *arguments]))
 
 
-@pytest.mark.parametrize("version", range(1, FORMAT + 1))
-def test_a_stored_run_exports_and_takes_its_third_step(version, tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(Path(__file__).with_name(f"format_{version}"), tmp_path / "stored"))
-    assert "going on from run/checkpoints/step_2" in on_ranks({}, export_then_resume)[0]
+@pytest.fixture
+def resume(tmp_path, monkeypatch):
+    def in_a_copy(version, *arguments):
+        monkeypatch.chdir(shutil.copytree(Path(__file__).with_name(f"format_{version}"), tmp_path / "stored"))
+        assert "going on from run/checkpoints/step_2" in on_ranks({}, export_then_resume, *arguments)[0]
+
+    return in_a_copy
+
+
+def test_every_format_has_a_stored_run():
+    assert len(list(Path(__file__).parent.glob("format_*"))) == FORMAT
+
+
+def test_ppo_of_format_2_goes_on_with_its_policy_and_its_critic(resume):
+    def stored(folder):
+        dcp_to_torch_save(Path("run/checkpoints", folder), "whole.pt")
+        return {name: tensor for name, tensor in torch.load("whole.pt").items() if not name.startswith("exp_avg.")}
+
+    # At a rate of 0 and with a second moment that all but stands still, a step leaves both as they were read.
+    still = "{lr: 0, betas: [0.9, 0.999999999999]}"
+    resume(2, f"optim={still}", f"ppo.critic.optim={still}")
+    for engine in ("", "critic"):
+        before, after = (stored(f"step_{step}/{engine}") for step in (2, 3))
+        assert before["exp_avg_sq.decoder.final_layernorm.weight"].min() > 1e-12
+        torch.testing.assert_close(after, before, rtol=1e-4, atol=1e-11)
+    assert Saved.open(Path("run/checkpoints/step_3")).index.progress.updates == {"": 2, "critic": 3}
+    exported, last = (reference.trained(reference.load(folder)) for folder in ("exported", "run/model"))
+    np.testing.assert_equal(exported, last)
+
+
+def test_dpo_of_format_1_exports_and_takes_its_third_step(resume):
+    resume(1)
     steps = [groups_of("start", sums(2, pairs=True))] * 3
     for folder, count in [("exported", 2), ("run/model", 3)]:
         wanted, found = reference.train("start", "dpo", steps[:count]), reference.trained(reference.load(folder))
