@@ -1,5 +1,6 @@
 """Rewards as a user would write them, good and bad."""
 
+import multiprocessing
 import os
 import time
 from pathlib import Path
@@ -48,6 +49,15 @@ def fails_while_flagged(prompts, completions, rows):
     if prompts[0] == "last" and Path(rows[0]["flag"]).exists():
         raise ConnectionError("the judge is down")
     return ascii_share(prompts, completions, rows)
+
+
+def with_children(prompts, completions, rows):
+    ended, left = (multiprocessing.get_context("fork").Process(target=time.sleep, args=[600]) for _ in range(2))
+    ended.start()
+    ended.terminate()
+    ended.join()
+    left.start()
+    return [ended.exitcode, left.pid]
 
 
 def one_argument(completions):

@@ -56,6 +56,8 @@ def read_prompt(row: dict[str, Any], format: Format | None = None) -> tuple[list
         chat = _preference({"rejected": fields["chosen"]} | fields)[0]
     else:
         chat = _system(fields, _turns(fields, key, "user"))
+    if key in ("instruction", "question") and isinstance(fields[key], str) and fields.get("context"):
+        chat[-1] = chat[-1] | {"content": f"{chat[-1]['content']}\n\n{_text(fields['context'], 'context')}"}
     while chat and chat[-1]["role"] == "assistant":
         chat = chat[:-1]
     if not any(message["role"] == "user" for message in chat):

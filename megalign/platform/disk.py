@@ -42,3 +42,13 @@ def checksum(path: Path) -> int:
         while block := file.read(2**24):
             total = zlib.crc32(block, total)
     return total
+
+
+def is_there(path: Path) -> bool:
+    return path.exists() or path.is_symlink()
+
+
+def unused(path: Path) -> Path:
+    while is_there(path):
+        path = path.with_name(f"{path.name}_")
+    return path

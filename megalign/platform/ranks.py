@@ -89,13 +89,15 @@ def gather[T](value: T, group: Any = None) -> list[T]:
 
 
 def on_leader[T](work: Callable[[], T]) -> T:
-    """Rank 0 does it, and every rank gets the result or the user's error."""
+    """Rank 0 does it, and every rank gets the result, or the error if that is the user's or the disk's."""
     outcome: list[Any] = [None, None]
     if rank() == 0:
         try:
             outcome[0] = work()
         except UserError as error:
             outcome[1] = str(error)
+        except OSError as error:
+            outcome[1] = f"{error.filename or 'a file of the run'}: {error.strerror or error}"
     dist.broadcast_object_list(outcome)
     if outcome[1] is not None:
         raise UserError(outcome[1])

@@ -1,8 +1,10 @@
 """The signals that ask a run to save and stop."""
 
+import os
 import signal
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 
 STOP = (signal.SIGTERM, signal.SIGUSR1)
 
@@ -18,6 +20,19 @@ def listen(react: Callable[[signal.Signals], None] = _received.append) -> None:
     for number in STOP:
         signal.signal(number, lambda number, _: react(signal.Signals(number)))
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP)
+
+
+def spare_children() -> None:
+    """Processes that this one forks from now on die of them as usual, even of one sent before they have run."""
+
+    def in_child() -> None:
+        for number in STOP:
+            signal.signal(number, signal.SIG_DFL)
+        unblock()
+
+    unblock = partial(signal.pthread_sigmask, signal.SIG_UNBLOCK, STOP)
+    block = partial(signal.pthread_sigmask, signal.SIG_BLOCK, STOP)
+    os.register_at_fork(before=block, after_in_parent=unblock, after_in_child=in_child)
 
 
 @contextmanager

@@ -1,9 +1,11 @@
 """A reward that is a Hugging Face sequence classifier, with its own tokenizer."""
 
-import time
+import threading
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from functools import cached_property, partial
 from pathlib import Path
+from queue import SimpleQueue
 from typing import Any
 
 import torch
@@ -18,12 +20,20 @@ from megalign.platform.device import device, dtype_of, is_out_of_memory
 from megalign.rollout.settings import Reward
 
 BATCH_TOKENS = 16384
+CLOSE_SECONDS = 10
 
 
 class ClassifierReward:
     """The score is a one-score model's output, or the probability of a label. The model rests in host memory."""
 
-    def __init__(self, reward: Reward) -> None:
+    def __init__(self, reward: Reward, precision: str) -> None:
+        # Not a pool's thread, for which Python would wait at its exit even if it hung.
+        self.thread, self.calls, self.closed = (
+            threading.Thread(target=self._serve, daemon=True),
+            SimpleQueue[Any](),
+            False,
+        )
+        self.precision = precision
         self.reward, folder = reward, locate(reward.source, False)
         with reading(f"the reward model {reward.source}"):
             self.config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
@@ -49,7 +59,7 @@ class ClassifierReward:
         with reading(f"the reward model {source}"):
             model, found = AutoModelForSequenceClassification.from_pretrained(
                 folder if folder.is_dir() else source,
-                dtype=dtype_of("auto"),
+                dtype=dtype_of(self.precision),
                 use_safetensors=True,
                 trust_remote_code=False,
                 output_loading_info=True,
@@ -60,33 +70,50 @@ class ClassifierReward:
 
     def start(self) -> None:
         _ = self.model
+        self.thread.start()
 
     def submit(self, prompt: Prompt, completions: Sequence[str]) -> Callable[[], list[float]]:
-        return partial(self._score, prompt, completions)
+        future = Future[list[float]]()
+        self.calls.put((future, partial(self._score, self.model.to(device()), prompt, completions)))
+        return partial(self._wait, future)
 
     def rest(self) -> None:
-        if "model" in vars(self):
-            self.model.cpu()
+        self.model.cpu()
 
     def close(self) -> None:
-        vars(self).pop("model", None)
+        self.closed = True
+        self.calls.put(None)
+        if self.thread.is_alive():
+            self.thread.join(CLOSE_SECONDS)
 
-    def _score(self, prompt: Prompt, completions: Sequence[str]) -> list[float]:
-        model, started, scores = self.model.to(device()), time.monotonic(), []
+    def _serve(self) -> None:
+        while (call := self.calls.get()) and not self.closed:
+            future, work = call
+            try:
+                if future.set_running_or_notify_cancel():
+                    future.set_result(work())
+            except Exception as error:
+                future.set_exception(error)
+
+    def _wait(self, future: Future[list[float]]) -> list[float]:
+        """Calls are waited for in their order, so the time is this one's own."""
         try:
-            texts = [self._encode(prompt, completion) for completion in completions]
-            # A decoder finds a text's last token by the pad id. Without one, it can take only one text at a time.
-            pad = self.config.get_text_config().pad_token_id
-            size = 1 if pad is None else max(1, BATCH_TOKENS // max(len(text["input_ids"]) for text in texts))
-            for start in range(0, len(texts), size):
-                scores += self._forward(model, texts[start : start + size], pad or 0)
+            return future.result(self.reward.timeout)
+        except TimeoutError:
+            future.cancel()
+            raise RewardError(f"gave no answer in {self.reward.timeout:g} s (rewards.timeout)") from None
         except Exception as error:
             if is_out_of_memory(error):
                 raise
             raise RewardError(f"raised {type(error).__name__}: {first_line(error)}") from error
-        if time.monotonic() - started > self.reward.timeout:
-            raise RewardError(f"took over {self.reward.timeout:g} s (rewards.timeout)")
-        return scores
+
+    def _score(self, model: Any, prompt: Prompt, completions: Sequence[str]) -> list[float]:
+        texts = [self._encode(prompt, completion) for completion in completions]
+        # A decoder finds a text's last token by the pad id. Without one, it can take only one text at a time.
+        pad = self.config.get_text_config().pad_token_id
+        size = 1 if pad is None else max(1, BATCH_TOKENS // max(len(text["input_ids"]) for text in texts))
+        batches = [texts[start : start + size] for start in range(0, len(texts), size)]
+        return [score for batch in batches for score in self._forward(model, batch, pad or 0)]
 
     def _encode(self, prompt: Prompt, completion: str) -> dict[str, list[int]]:
         """A text that is too long loses its start."""
@@ -104,7 +131,7 @@ class ClassifierReward:
     def _forward(self, model: Any, texts: list[dict[str, list[int]]], pad: int) -> list[float]:
         inputs = {
             key: pad_sequence([torch.tensor(text[key]) for text in texts], True, pad * (key == "input_ids")).to(
-                device()
+                model.device
             )
             for key in texts[0]
         }

@@ -30,11 +30,11 @@ def gold(prompt: Prompt, reward: Reward) -> Any:
 
 class _Worker:
     def __init__(self, source: str) -> None:
-        self.connection, theirs = Pipe()
+        (self.connection, theirs), self.ending = Pipe(), threading.Lock()
         command = [sys.executable, "-u", "-m", "megalign.rollout.function_worker", source, str(theirs.fileno())]
         with theirs:
             self.process = subprocess.Popen(
-                command, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()], start_new_session=True
+                command, stdin=subprocess.PIPE, pass_fds=[theirs.fileno()], start_new_session=True
             )
 
     def ask(self, request: object, seconds: float) -> dict[str, Any]:
@@ -52,10 +52,11 @@ class _Worker:
 
     def end(self) -> None:
         """With any processes that the function has started."""
-        if self.process.returncode is None:
-            with suppress(ProcessLookupError):
-                os.killpg(self.process.pid, signal.SIGKILL)
-            self.process.wait()
+        with self.ending:
+            if self.process.returncode is None:
+                with suppress(ProcessLookupError):
+                    os.killpg(self.process.pid, signal.SIGKILL)
+                self.process.communicate()
 
 
 class FunctionReward:

@@ -1,9 +1,9 @@
 """The process in which a reward function runs, so that it can be ended if it hangs. It speaks JSON on a socket."""
 
 import asyncio
-import ctypes
 import inspect
 import json
+import os
 import signal
 import sys
 from collections.abc import Callable
@@ -14,8 +14,6 @@ from typing import Any
 
 from megalign.errors import UserError
 from megalign.platform import signals, userfile
-
-PR_SET_PDEATHSIG = 1
 
 
 def _load(source: str) -> Callable[..., Any]:
@@ -45,10 +43,21 @@ def _answer(function: Callable[..., Any], source: str, request: list[Any]) -> di
     return {"error": f"returned {repr(result)[:80]}, not a list of numbers"}
 
 
+def _end_with_the_rank(rank: Connection) -> None:
+    """Standard input closes when the rank dies. A process of its own waits for that, whatever the function is doing."""
+    if not os.fork():
+        rank.close()
+        os.read(0, 1)
+        os.killpg(os.getpgrp(), signal.SIGKILL)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+
+
 def serve(source: str, rank: Connection) -> None:
-    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
     # A scheduler signals every process of a job. It is for the rank to stop, and to end this one then.
     signals.listen()
+    _end_with_the_rank(rank)
+    os.set_inheritable(rank.fileno(), False)
+    signals.spare_children()
     try:
         function = _load(source)
     except UserError as error:

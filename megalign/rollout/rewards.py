@@ -37,8 +37,8 @@ class Score:
     """Each reward's, before its weight."""
 
 
-def _source(reward: Reward) -> Source:
-    return ClassifierReward(reward) if reward.kind == "classifier" else FunctionReward(reward)
+def _source(reward: Reward, precision: str) -> Source:
+    return ClassifierReward(reward, precision) if reward.kind == "classifier" else FunctionReward(reward)
 
 
 def _start(reward: Reward, source: Source) -> None:
@@ -55,7 +55,7 @@ def check_rewards(rewards: Sequence[Reward], prompts: Iterable[Prompt]) -> None:
             if reward.kind == "math":
                 gold(prompt, reward)
     for reward in rewards:
-        with closing(_source(reward)) as source:
+        with closing(_source(reward, "fp32")) as source:
             if reward.kind == "function":
                 _start(reward, source)
 
@@ -63,8 +63,8 @@ def check_rewards(rewards: Sequence[Reward], prompts: Iterable[Prompt]) -> None:
 class Rewards:
     """A reward is called once for each group, so what fails does not depend on the layout."""
 
-    def __init__(self, rewards: Sequence[Reward]) -> None:
-        self.sources = [(reward, _source(reward)) for reward in rewards]
+    def __init__(self, rewards: Sequence[Reward], precision: str) -> None:
+        self.sources = [(reward, _source(reward, precision)) for reward in rewards]
 
     def start(self) -> None:
         for reward, source in self.sources:

@@ -1,78 +1,39 @@
-"""The stages of a round before its training. Each leaves a file in LMFlow's format, and is done once that is there."""
+"""The stages of a round before its training. Each leaves a file, and is done once that is there."""
 
 import json
+import zlib
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
+from hashlib import sha256
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
-
-from megalign.data.files import SURROGATE, Place
+from megalign.bridge.checkpoint import Checkpoint
+from megalign.data.files import Place
 from megalign.data.prompts import Prompt, prompts_of
 from megalign.data.sample import Group, Sample
-from megalign.errors import UserError, first_line
+from megalign.errors import UserError
 from megalign.platform import ranks
-from megalign.platform.disk import write_whole
-from megalign.rollout.rewards import LARGEST
+from megalign.platform.disk import checksum, unused, write_whole
+from megalign.rollout.lmflow import Sampled, Scored, dump_instances, read_instances
 from megalign.rollout.sampler import ROUND, Sampler
 
 ANSWERS = "target_model_inference_result/result.json"
 TOKENS = "target_model_inference_result/tokens.json"
 SCORES = "reward_model_inference_result/result.json"
+ORIGIN = "origin.json"
+"""Beside a result of our own: its checksum, and a digest of what it was made from."""
 GAP_ANSWERS = 64
 
 
-class _Fields(BaseModel):
-    model_config = ConfigDict(allow_inf_nan=False, coerce_numbers_to_str=True)
-
-
-class _Scored(_Fields):
-    score: float = Field(gt=-LARGEST, lt=LARGEST)
-    text: str
-
-
-class _Sampled(_Fields):
-    text: str
-    tokens: list[int] = Field(min_length=1)
-    finish: Literal["stop", "length"]
-
-
-class _Instance[T](_Fields):
-    input: str
-    output: list[T]
-
-
-class _File[T](_Fields):
-    instances: list[_Instance[T]]
-
-
-def read_instances(path: Path, kind: Any) -> list[tuple[str, list[Any]]]:
-    """Each input with its outputs, which are of `kind`."""
-    try:
-        stored = json.loads(path.read_bytes().rstrip(b"\x1a"), strict=False)
-        if SURROGATE.search(json.dumps(stored, ensure_ascii=False)):
-            raise UserError(f"{path} holds half of a surrogate pair, such as \\ud83d on its own")
-        return [(instance.input, instance.output) for instance in _File[kind].model_validate(stored).instances]
-    except FileNotFoundError:
-        raise UserError(f"{path} does not exist, and the stage that would write it is turned off") from None
-    except ValidationError as error:
-        problem = error.errors()[0]
-        raise UserError(f"{path}: {'.'.join(map(str, problem['loc'])) or 'the file'}: {problem['msg']}") from error
-    except (OSError, ValueError, RecursionError) as error:
-        raise UserError(f"cannot read {path}: {getattr(error, 'strerror', None) or first_line(error)}") from error
-
-
-def _write(path: Path, kind: str, instances: list[tuple[Prompt, list[Any]]]) -> None:
-    stored = {"type": kind, "instances": [{"input": prompt.text, "output": output} for prompt, output in instances]}
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        write_whole(
-            path, json.dumps(stored, ensure_ascii=False, indent=None if path.name == "tokens.json" else 1).encode()
-        )
-    except OSError as error:
-        raise UserError(f"cannot write {path}: {error.strerror}") from error
+def _origin_of(result: Path) -> str | None:
+    """None for a file that another program has written or changed."""
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        origin = json.loads(result.with_name(ORIGIN).read_bytes())
+        return origin["made_from"] if origin["checksum"] == checksum(result) else None
+    return None
 
 
 class Stages:
@@ -82,7 +43,8 @@ class Stages:
         self.sampler, self.number, self.prompts, self.folder = sampler, number, prompts_of(rows), folder
 
     def generate(self, check_gap: Callable[[list[Sample]], float]) -> None:
-        if self._has(ANSWERS) or self._has(SCORES):
+        origin, scores = self._digest(self._earlier_weights), self.folder / SCORES
+        if ranks.on_leader(lambda: scores.exists() and not _origin_of(scores)) or self._is_done(ANSWERS, origin):
             return
         groups = self.sampler.generate(self.prompts, self.sampler.settings, (ROUND, self.number))
         answers = [answer for group in groups for answer in group]
@@ -91,12 +53,19 @@ class Stages:
             [{"text": each.text, "tokens": each.completion.tokens, "finish": each.completion.finish} for each in group]
             for group in groups
         ]
-        self._write(TOKENS, "text_to_tokenlist", self.prompts, sampled)
-        self._write(ANSWERS, "text_to_textlist", self.prompts, [[each.text for each in group] for group in groups])
+        self._write(TOKENS, "text_to_tokenlist", self.prompts, sampled, None)
+        self._write(
+            ANSWERS, "text_to_textlist", self.prompts, [[each.text for each in group] for group in groups], origin
+        )
         self.sampler.say(f"round {self.number}: generated {len(answers):,} answers, at a logprob_gap of {gap:.1e}")
 
     def score(self) -> None:
-        if self._has(SCORES):
+        rewards = [
+            reward.model_dump(exclude={"name", "timeout", "workers", "on_error"})
+            for reward, _ in self.sampler.rewards.sources
+        ]
+        origin = self._digest(lambda: [rewards, (self.folder / ANSWERS).is_file() and checksum(self.folder / ANSWERS)])
+        if self._is_done(SCORES, origin):
             return
         answers = self._read(ANSWERS, str)
         results = self.sampler.score(list(answers), list(answers.values()))
@@ -104,15 +73,15 @@ class Stages:
             [{"score": score.total, "text": text} for score, text in zip(scores, texts, strict=True)] if scores else []
             for scores, texts in zip(results, answers.values(), strict=True)
         ]
-        self._write(SCORES, "text_to_scored_textlist", list(answers), scored)
+        self._write(SCORES, "text_to_scored_textlist", list(answers), scored, origin)
         self.sampler.say(f"round {self.number}: scored {sum(map(len, scored)):,} answers")
 
     def scored_answers(self) -> dict[object, Group]:
         """By prompt. An answer has the ids that were sampled; only one from elsewhere is tokenised."""
-        stored = self._read(TOKENS, _Sampled) if self._has(TOKENS) else {}
+        stored = self._read(TOKENS, Sampled) if self._has(TOKENS) else {}
         sampled = {(prompt, each.text): each for prompt, output in stored.items() for each in output}
 
-        def sample(prompt: Prompt, answer: _Scored) -> Sample:
+        def sample(prompt: Prompt, answer: Scored) -> Sample:
             values = {"reward": answer.score, "characters": len(answer.text)}
             if own := sampled.get((prompt, answer.text)):
                 return prompt.answered(own.tokens, **values, cut_off=own.finish == "length")
@@ -123,14 +92,42 @@ class Stages:
                 raise prompt.place.error(f"{error}, with an answer of {self.folder / SCORES}") from error
 
         return {
-            prompt: [sample(prompt, each) for each in output] for prompt, output in self._read(SCORES, _Scored).items()
+            prompt: [sample(prompt, each) for each in output] for prompt, output in self._read(SCORES, Scored).items()
         }
 
     def _has(self, name: str) -> bool:
         return ranks.on_leader((self.folder / name).exists)
 
-    def _write(self, name: str, kind: str, prompts: list[Prompt], outputs: list[list[Any]]) -> None:
-        ranks.on_leader(partial(_write, self.folder / name, kind, list(zip(prompts, outputs, strict=True))))
+    def _earlier_weights(self) -> str | None:
+        model = self.folder.with_name(f"iteration_{self.number - 1}") / "model"
+        return Checkpoint.open(model).with_weights().fingerprint() if model.is_dir() else None
+
+    def _digest(self, more: Callable[[], object]) -> str:
+        """Of the prompts, and of whatever else a stage's result depends on."""
+        prompts = b"".join(prompt.digest() for prompt in self.prompts)
+        return ranks.on_leader(lambda: sha256(prompts + json.dumps(more()).encode()).hexdigest())
+
+    def _is_done(self, name: str, origin: str) -> bool:
+        """A result of our own that was made from something else is moved aside."""
+
+        def check(result: Path) -> bool:
+            if _origin_of(result) not in (None, origin):
+                aside = result.parent.rename(unused(result.parent.with_name(f"{result.parent.name}_earlier")))
+                self.sampler.say(f"{result} came from other prompts, weights or rewards; it is now in {aside.name}")
+            return result.exists()
+
+        return ranks.on_leader(partial(check, self.folder / name))
+
+    def _write(self, name: str, kind: str, prompts: list[Prompt], outputs: list[list[Any]], origin: str | None) -> None:
+        def write(path: Path) -> None:
+            content = dump_instances(kind, [(each.text, output) for each, output in zip(prompts, outputs, strict=True)])
+            path.parent.mkdir(parents=True, exist_ok=True)
+            if origin:
+                stamp = {"checksum": zlib.crc32(content), "made_from": origin}
+                write_whole(path.with_name(ORIGIN), json.dumps(stamp).encode())
+            write_whole(path, content)
+
+        ranks.on_leader(partial(write, self.folder / name))
 
     def _read(self, name: str, kind: Any) -> dict[Prompt, list[Any]]:
         """An input is a prompt's last user turn, or as LMFlow writes it, the whole prompt in the chat template."""

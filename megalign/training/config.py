@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Iterator, Sequence
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -117,12 +118,21 @@ def _read_file(source: str) -> dict[str, Any]:
 
 def _parse_yaml(content: bytes | str, origin: str) -> Any:
     try:
-        return yaml.load(content, _Loader)
+        return _unshared(yaml.load(content, _Loader), count())
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise UserError(f"{origin}{line}: {error.problem}") from error
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise UserError(f"{origin} is not YAML: {' '.join(str(error).split())}") from error
+
+
+def _unshared(value: Any, counter: Iterator[int]) -> Any:
+    """With each alias a copy of its own, so that setting a key in one place leaves the others alone."""
+    if next(counter) > MAX_FILE_BYTES:
+        raise ValueError(f"its aliases make over {MAX_FILE_BYTES:,} values")
+    if isinstance(value, dict):
+        return {key: _unshared(each, counter) for key, each in value.items()}
+    return [_unshared(each, counter) for each in value] if isinstance(value, list) else value
 
 
 def _parse_value(key: str, text: str) -> Any:
@@ -137,6 +147,8 @@ def _set(given: dict[str, Any], key: str, value: Any) -> None:
     *sections, last = key.split(".")
     if sections[:1] == ["rewards"]:
         given, (*sections, last) = _one_reward(given, key)
+    elif key == "rewards" and isinstance(value, str) and _awaits_its_source(given.get(key)):
+        given, last = given[key][0], "source"
     for section in sections:
         if not isinstance(given.get(section), dict):
             given[section] = {}
@@ -145,6 +157,12 @@ def _set(given: dict[str, Any], key: str, value: Any) -> None:
         _merge(given[last], value, deep=not key.startswith("data"))
     else:
         given[last] = value
+
+
+def _awaits_its_source(rewards: Any) -> bool:
+    return (
+        isinstance(rewards, list) and len(rewards) == 1 and isinstance(rewards[0], dict) and "source" not in rewards[0]
+    )
 
 
 def _merge(section: dict[str, Any], more: dict[str, Any], deep: bool) -> None:

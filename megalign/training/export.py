@@ -30,7 +30,8 @@ def export(source: str, folder: Path, adapter: bool = False, model: str | None =
         raise UserError(f"--adapter and --model are for LoRA, and {saved.path} holds all of a model's weights")
     if damage := saved.damage():
         raise UserError(damage)
-    base = _frozen(model or run.model, saved) if run.lora.rank and not adapter else None
+    model = model or saved.index.base or run.model
+    base = _frozen(model, saved) if run.lora.rank and not adapter else None
     precision, plain = "fp32" if run.precision == "fp32" else "bf16", Kernels(transformer_engine=False, apex=False)
     blueprint = Blueprint(Checkpoint.open(saved.path / DESCRIPTION), Parallel(dp=1), precision, False, run.lora, plain)
 
@@ -39,7 +40,7 @@ def export(source: str, folder: Path, adapter: bool = False, model: str | None =
     weights = stored_weights(blueprint, saved.path)
     try:
         if blueprint.adapters and adapter:
-            write_adapter(folder.resolve(), model or run.model, blueprint.adapters, weights)
+            write_adapter(folder.resolve(), model, blueprint.adapters, weights)
             return saved
         if blueprint.adapters and base:
             trained = dict(weights)

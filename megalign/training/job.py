@@ -161,7 +161,7 @@ class Job:
         return engines
 
     def rewards(self, stack: ExitStack) -> Rewards:
-        rewards = stack.enter_context(closing(Rewards(self.run.rewards)))
+        rewards = stack.enter_context(closing(Rewards(self.run.rewards, self.run.precision)))
         rewards.start()
         return rewards
 

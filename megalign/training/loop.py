@@ -36,7 +36,8 @@ class Loop:
         if saved:
             display.say(f"going on from {saved.path}")
         if self.leads:
-            folder.go_back_to(self.progress, job.run.precision)
+            ahead = [phase.round for phase in job.phases if phase.round and phase.last > self.progress.step]
+            folder.go_back_to(self.progress, job.run.precision, ahead)
         self.progress.lines = ranks.gather(self.progress.lines)[0]
         self.evaluation = Evaluation(job, self.engine, self.recipe, self.progress)
         self.first_step, self.saved_at, self.overdue = self.progress.step, time.time(), False
@@ -74,6 +75,8 @@ class Loop:
             self._step(phase, self.progress.step + 1)
             self._evaluate_and_save(phase)
         self.saver.wait()
+        if phase.steps and self.progress.updates.get(POLICY) == 0:
+            self.display.say("warning: no step has updated the model, so it is as it was; metrics.jsonl says why")
         if phase.round and phase.steps:
             export_round(self.engine, self.folder.round(phase.round) / "model")
 
@@ -114,8 +117,8 @@ class Loop:
         self._agree(self.clock.is_late(self.saver.seconds))
 
     def _pause_in_rollout(self) -> None:
-        """What the rollout has done so far would be lost, so it goes on for as long as there is time."""
-        self._agree(self.clock.is_over(self.saver.seconds))
+        """Its work so far would be lost, so a rollout goes on while there is time, and a start's first in any case."""
+        self._agree(self.progress.step > self.first_step and self.clock.is_over(self.saver.seconds))
 
     def _agree(self, late: bool) -> None:
         signal = signals.received()

@@ -9,10 +9,11 @@ from typing import Any
 from megalign.data.dataset import Dataset
 from megalign.errors import UserError, nearest
 from megalign.platform import ranks
+from megalign.platform.disk import unused
 from megalign.recipes import section_of
 from megalign.training.config import dump_run, parse_stored
 from megalign.training.job import Job
-from megalign.training.run_folder import RunFolder, unused
+from megalign.training.run_folder import RunFolder
 from megalign.training.saved import DamagedError, Saved, find, steps_in
 from megalign.training.settings import Run
 
@@ -111,6 +112,10 @@ def check_start(job: Job, folder: RunFolder) -> bool:
     changed = changes(before, run, fork) if before else []
     if saved:
         _check_contents(job, saved)
+    if fork and saved and (step := saved.index.progress.step):
+        inside = next((phase for phase in job.phases if phase.round and phase.before < step < phase.last), None)
+        if inside:
+            raise UserError(f"cannot fork at step {step}, inside round {inside.round}: fork the end of a round")
     for change in changed:
         print(f"changed {change}", flush=True)
     reached = finished or (saved.index.progress.step if saved else 0)
@@ -132,7 +137,7 @@ def _readable(path: Path) -> Saved | None:
 
 def _check_contents(job: Job, saved: Saved) -> None:
     """A round that has not begun may be new, or have other data."""
-    unbegun = [f"data of round {phase.round}" for phase in job.phases if phase.before >= saved.index.progress.step > 0]
+    unbegun = [f"data of round {phase.round}" for phase in job.phases if phase.before >= saved.index.progress.step]
     for key, source in job.inputs.items():
         if key not in unbegun and saved.index.fingerprints.get(key) != job.fingerprints[key]:
             name, cause = (

@@ -13,7 +13,7 @@ import yaml
 
 from megalign.errors import UserError
 from megalign.platform import ranks
-from megalign.platform.disk import flush, write_whole
+from megalign.platform.disk import flush, is_there, unused, write_whole
 from megalign.platform.packages import versions
 from megalign.training.config import dump_run, load_stored
 from megalign.training.saved import Progress, steps_in
@@ -39,11 +39,11 @@ class RunFolder:
     def earlier_run(self) -> Run | None:
         """The settings of the run that has results here, if one has. Other files, such as a job's log, do not count."""
         with self.writing():
-            found = [path for path in (self.metrics, self.checkpoints, self.model, self.adapter) if _is_there(path)]
+            found = [path for path in (self.metrics, self.checkpoints, self.model, self.adapter) if is_there(path)]
             ours = self.config.is_file() and b"\nversions:" in self.config.read_bytes()
         if ours:
-            return load_stored(self.config) if found or any(self.path.glob("iteration_*/*/tokens.json")) else None
-        if found := [self.config] if _is_there(self.config) else found:
+            return load_stored(self.config) if found or any(self.path.glob("iteration_*/*/origin.json")) else None
+        if found := [self.config] if is_there(self.config) else found:
             raise UserError(f"output {self.path} belongs to another run (it has {found[0].name}); choose another")
         return None
 
@@ -112,16 +112,18 @@ class RunFolder:
     def export_workplace(self, step: int, precision: str) -> Path:
         return self.path / f".model.step_{step}.{precision}"
 
-    def go_back_to(self, progress: Progress, precision: str) -> None:
-        """Make the folder what it was at a checkpoint. Later lines and an earlier export are moved aside."""
+    def go_back_to(self, progress: Progress, precision: str, rounds_to_train: Iterable[int]) -> None:
+        """Make the folder what it was at a checkpoint. Later lines and earlier exports are moved aside."""
         with self.writing():
+            for model in filter(is_there, (self.round(number) / "model" for number in rounds_to_train)):
+                model.rename(unused(model.with_name("model_earlier")))
             if (finished := self.finished_step()) is not None:
                 for path in filter(Path.exists, (self.adapter, self.model)):
                     path.rename(unused(path.with_name(f"{path.name}_step_{finished}")))
             # An adapter is the run's own, and will be written again, only if the model's export had begun too.
             if workplaces := set(self.path.glob(".model.step_*")):
                 shutil.rmtree(self.adapter, ignore_errors=True)
-            if _is_there(self.adapter):
+            if is_there(self.adapter):
                 self.adapter.rename(unused(self.path / "adapter_earlier"))
             unfinished = {*workplaces, *self.checkpoints.glob(".step_*"), *self.path.glob(".adapter.*")}
             for path in unfinished - {self.export_workplace(progress.step, precision)}:
@@ -163,13 +165,3 @@ class RunFolder:
             yield
         except OSError as error:
             raise UserError(f"cannot write to output {self.path}: {error.strerror or error}") from error
-
-
-def _is_there(path: Path) -> bool:
-    return path.exists() or path.is_symlink()
-
-
-def unused(path: Path) -> Path:
-    while _is_there(path):
-        path = path.with_name(f"{path.name}_")
-    return path

@@ -49,6 +49,8 @@ class Index(BaseModel):
     progress: Progress
     settings: dict[str, Any]
     fingerprints: dict[str, str]
+    base: str | None = None
+    """The model that the run started from. In format 1 that is always its `model`."""
     save_seconds: float
     recipe: str = Field(pattern=r"^recipe-[0-9a-f]{8}\.safetensors$")
     """The file of the recipe's state."""

@@ -122,6 +122,7 @@ class Saver:
             progress=progress,
             settings=dump_run(self.job.run),
             fingerprints=self.fingerprints,
+            base=self.job.checkpoint.name,
             save_seconds=seconds,
             recipe=name,
             files=files | {name: zlib.crc32(recipe)},

@@ -52,3 +52,8 @@ def test_a_long_prompt_is_dropped_and_counted_and_a_changed_column_is_a_changed_
 def test_a_row_without_a_prompt_is_named(row, message):
     with pytest.raises(UserError, match=f"data.prompts, item 2: .*{message}"):
         load(prompts=["Hi", row])
+
+
+@pytest.mark.parametrize("key", ["instruction", "question"])
+def test_a_passage_stays_with_its_question(key):
+    assert prompts_of(load(prompts=[{key: "Who?", "context": "Ada did."}]).groups)[0].text == "Who?\n\nAda did."

@@ -7,10 +7,12 @@ import pytest
 from transformers import AutoTokenizer
 
 from megalign import Sample, UserError
-from megalign.rollout.stages import ANSWERS, SCORES, TOKENS, read_instances
+from megalign.rollout.lmflow import read_instances
+from megalign.rollout.stages import ANSWERS, SCORES, TOKENS
+from megalign.training.export import export
 from tests import reference
 from tests.models import write_rows
-from tests.online import online_run
+from tests.online import REWARDS, online_run
 from tests.ranks import on_ranks
 from tests.runs import metrics_of, results_of, said, train_all
 from tests.training.test_loop import groups_of
@@ -138,6 +140,38 @@ def test_any_stage_can_be_left_to_another_program(run_of, small, tmp_path):
     for name in ("answered", "scored"):
         assert worst_distance(tmp_path / name / "model", wanted) < 1e-4
         assert metrics_of(tmp_path / name)[0]["unpaired"] == 1
+
+
+def with_changes(runs, second_dataset):
+    texts = train_all(runs[:-1])
+    write_rows(second_dataset, [{"text": "other"}])
+    return [*texts, said(runs[-1])]
+
+
+def test_nothing_that_came_from_other_weights_rewards_or_prompts_is_used(run_of, small, tmp_path):
+    ahead, length = "iterative_dpo.train=false", f"rewards={REWARDS}:length"
+    shutil.copytree(small, tmp_path / "ahead" / "iteration_1" / "model")
+    runs = [run_of("whole", "checkpoint={every: 1, keep: 9}"), run_of("ahead", ahead, length), run_of("ahead")]
+    runs += [run_of("fork", f"checkpoint.start_from={tmp_path / 'whole' / 'checkpoints' / 'step_1'}")]
+    runs += [run_of("edited", ahead)] * 2
+    _, _, redone, fork, _, edited = on_ranks({}, with_changes, runs, tmp_path / "two.jsonl")[0]
+    assert results_of(tmp_path / "ahead") == results_of(tmp_path / "whole")
+    assert [f"round {n}: {stage}" in redone for n in (1, 2) for stage in ("generated", "scored")] == [False] + [
+        True
+    ] * 3
+    assert (tmp_path / "ahead" / "iteration_1" / "model_earlier").is_dir()
+    assert "error: cannot fork at step 1, inside round 1" in fork
+    assert ("round 1: generated" in edited, "round 2: generated 4 answers" in edited) == (False, True)
+
+
+def test_lora_from_a_later_round_exports_onto_the_model_that_it_started_from(run_of, tiny, tmp_path):
+    shutil.copytree(tiny(seed=1, num_hidden_layers=2), tmp_path / "run" / "iteration_1" / "model")
+    on_ranks({}, train_all, [run_of("run", "iterative_dpo.first_round=2", "lora.rank=2")])
+    on_ranks({}, export, str(tmp_path / "run"), tmp_path / "merged")
+    assert (
+        worst_distance(tmp_path / "merged", {"weights": reference.trained(reference.load(tmp_path / "run" / "model"))})
+        == 0
+    )
 
 
 @pytest.mark.parametrize(

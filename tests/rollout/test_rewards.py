@@ -1,5 +1,7 @@
 import re
 import shutil
+import threading
+import time
 from contextlib import closing
 from unittest import mock
 
@@ -13,6 +15,8 @@ from megalign.data.chat import ChatEncoder
 from megalign.data.prompts import PromptLoader, prompts_of
 from megalign.data.settings import Data
 from megalign.platform import ranks
+from megalign.rollout.classifier import ClassifierReward
+from megalign.rollout.function import FunctionReward
 from megalign.rollout.maths import right_answer
 from megalign.rollout.rewards import Rewards, check_rewards
 from megalign.rollout.settings import Reward
@@ -30,7 +34,7 @@ def score(rewards, rows, completions=("a", "bb")):
     before = set(psutil.Process().children())
     try:
         with (
-            closing(Rewards([Reward(**each) for each in rewards])) as scorer,
+            closing(Rewards([Reward(**each) for each in rewards], "fp32")) as scorer,
             mock.patch.object(ranks, "gather", lambda x: [x]),
         ):
             scorer.start()
@@ -150,3 +154,26 @@ def test_a_reward_that_cannot_work_is_refused_before_any_weights_load(tiny, tmp_
     ]:
         with pytest.raises(UserError, match=message):
             check_rewards([Reward(source=str(source))], prompts("Hi"))
+
+
+def test_a_classifier_that_hangs_is_an_error(tiny, monkeypatch):
+    monkeypatch.setattr(ClassifierReward, "_score", lambda *_: threading.Event().wait(1))
+    with pytest.raises(UserError, match=r"gave no answer in 0\.1 s"):
+        score([{"source": str(tiny(labels=1)), "timeout": 0.1}], ["Hi"])
+
+
+def test_a_function_can_end_its_own_processes_and_none_outlives_the_rank():
+    with closing(FunctionReward(Reward(source=f"{REWARDS}:with_children", timeout=60))) as reward:
+        status, pid = reward.submit(*prompts("Hi"), ["a", "b"])()
+        assert status == -15
+        left, (worker,) = psutil.Process(int(pid)), reward.workers.values()
+        # This is all that a worker sees of its rank's death.
+        worker.process.stdin.close()
+        worker.process.wait(60)
+        for _ in range(600):
+            if left.pid not in [
+                each.pid for each in psutil.process_iter(["status"]) if each.info["status"] != "zombie"
+            ]:
+                return
+            time.sleep(0.1)
+        pytest.fail("the function's process is still running")

@@ -93,6 +93,12 @@ def test_a_bad_argument_of_an_online_method_is_named(method, arguments, message)
         load_run(method, [*REQUIRED, "rewards=math", *arguments])
 
 
+def test_a_key_changes_no_alias_of_its_section_and_may_come_before_its_reward(tmp_path):
+    (tmp_path / "run.yaml").write_text("method: ppo\noptim: &same {lr: 0.5}\nppo: {critic: {optim: *same}}\n")
+    run = load_run(str(tmp_path / "run.yaml"), [*REQUIRED, "optim.lr=0", "rewards.column=gold", "rewards=math"])
+    assert (run.optim.lr, run.critic.optim.lr, run.rewards[0].column) == (0, 0.5, "gold")
+
+
 def test_an_argument_reaches_into_a_reward_or_a_nested_section_and_leaves_the_rest(tmp_path):
     arguments = ["rewards=[math, m]", "rewards.1.label=yes", "ppo.critic.layers=2", "ppo={critic: {optim: {lr: 1}}}"]
     run = load_run("ppo", [*REQUIRED, *arguments])
@@ -108,6 +114,7 @@ def test_an_argument_reaches_into_a_reward_or_a_nested_section_and_leaves_the_re
         ("method: sft\nmodel: [a\n", r"run\.yaml, line 3"),
         ("method: sft\nseed: 1\nseed: 2\n", "line 3: seed is set twice"),
         ("method: sft\nmodel: !!python/name:os.getcwd\n", "line 2: could not determine a constructor"),
+        ("method: sft\noptim: &loop {lr: *loop}\n", "is not YAML"),
         ("- sft\n", "must hold settings"),
         ("method: sft\nmodel: m\n", r"data\.train is required"),
         ("method: sft\ndpo: {beta: 1}\n", r"unknown key dpo\.beta"),

@@ -146,7 +146,8 @@ def test_metrics_and_saved_rollouts_say_what_was_sampled(tiny, held_out, tmp_pat
     arguments += [f"data.eval={{drawn: {held_out}, greedy: {held_out}}}", "rollout.eval={samples: 6, passing: 2.2}"]
     arguments += ["rollout.eval.sets.greedy={temperature: 0, samples: 2, max_new_tokens: 1}"]
     flat = online_run("grpo", model, tmp_path / "flat", f"rewards={REWARDS}:constant", "grpo.drop_equal=true")
-    on_ranks({}, train_all, [online_run("grpo", model, tmp_path / "run", *arguments), flat])
+    texts = on_ranks({}, train_all, [online_run("grpo", model, tmp_path / "run", *arguments), flat])[0]
+    assert ["no step has updated the model" in text for text in texts] == [False, True]
     (before, step, _), lines, tokenizer = (
         metrics_of(tmp_path / "run"),
         rollout_of(tmp_path / "run", 1),
