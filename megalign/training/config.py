@@ -7,15 +7,15 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from pydantic import ConfigDict, ValidationError
+from pydantic import ConfigDict
 
-from megalign.errors import UserError, nearest
+from megalign.errors import UserError
 from megalign.platform.userfile import is_named
 from megalign.recipes import RECIPES, find_recipe, section_of
 from megalign.recipes.online import OnlineRecipe
-from megalign.rollout.settings import Reward
 from megalign.settings import Settings
 from megalign.training.conflicts import check_run
+from megalign.training.keys import check_keys, fields_of, validate
 from megalign.training.settings import Run
 
 MAX_FILE_BYTES = 2**20
@@ -61,8 +61,8 @@ def parse_stored(settings: dict[str, Any]) -> Run:
     given, method = copy.deepcopy(settings), settings.get("method")
     if not (isinstance(method, str) and is_named(method)):
         return _parse(given)
-    section = _validate(_Unread, given.pop(section_of(method), None) or {}, "")
-    return _validate(Run, given | {"recipe": section}, "")
+    section = validate(_Unread, given.pop(section_of(method), None) or {}, "")
+    return validate(Run, given | {"recipe": section}, "")
 
 
 def _parse(given: dict[str, Any]) -> Run:
@@ -74,17 +74,17 @@ def _parse(given: dict[str, Any]) -> Run:
     if not online and (key := next((key for key in ONLINE_KEYS if key in given), None)):
         raise UserError(f"{key}: {method} generates no answers")
     sections = {
-        name: kind for name, kind in _fields(Run).items() if name != "recipe" and (online or name not in ONLINE_KEYS)
+        name: kind for name, kind in fields_of(Run).items() if name != "recipe" and (online or name not in ONLINE_KEYS)
     }
-    _check_keys(given, sections | {own: recipe.section})
+    check_keys(given, sections | {own: recipe.section})
     if given.get("reference") and not recipe.uses_reference:
         raise UserError(f"reference: {method} has no reference model")
-    section = _validate(recipe.section, given.pop(own, None) or {}, f"{own}.")
+    section = validate(recipe.section, given.pop(own, None) or {}, f"{own}.")
     given = {key: value for key, value in given.items() if value is not None}
     given.setdefault("optim", {}).setdefault("lr", recipe.lr)
     if issubclass(recipe, OnlineRecipe):
         given.setdefault("rollout", {}).setdefault("samples", recipe.samples)
-    return _validate(Run, {"data": {}} | given | {"recipe": section}, "")
+    return validate(Run, {"data": {}} | given | {"recipe": section}, "")
 
 
 def dump_run(run: Run) -> dict[str, Any]:
@@ -185,64 +185,3 @@ def _one_reward(given: dict[str, Any], key: str) -> tuple[dict[str, Any], list[s
         raise UserError(f"{key}: say which of the {len(rewards)} rewards, from 0, as in rewards.0.{rest[-1]}")
     given["rewards"] = rewards
     return rewards[place], rest
-
-
-def _is_section(kind: Any) -> bool:
-    return isinstance(kind, type) and issubclass(kind, Settings)
-
-
-def _fields(kind: Any) -> dict[str, Any]:
-    return {name: field.annotation for name, field in kind.model_fields.items()}
-
-
-def _dotted(sections: dict[str, Any]) -> Iterator[str]:
-    for name, kind in sections.items():
-        yield from (f"{name}.{key}" for key in _dotted(_fields(kind))) if _is_section(kind) else [name]
-
-
-def _check_keys(given: dict[str, Any], sections: dict[str, Any], prefix: str = "", known: Sequence[str] = ()) -> None:
-    known = known or list(_dotted(sections))
-    for name, value in given.items():
-        key, kind = f"{prefix}{name}", sections.get(name)
-        if name not in sections and isinstance(value, dict) and value:
-            _check_keys(value, {}, f"{key}.", known)
-        elif name not in sections:
-            same_name = [other for other in known if other.endswith(f".{name}")]
-            raise UserError(f"unknown key {key}; the nearest known one is {nearest(key, same_name or known)}")
-        elif _is_section(kind) and isinstance(value, dict):
-            _check_keys(value, _fields(kind), f"{key}.", known)
-        elif _is_section(kind) and value is not None:
-            example = next((each for each in known if each.startswith(f"{key}.")), "none")
-            raise UserError(f"{key} is a section, with keys such as {example}")
-        elif key == "rewards":
-            for reward in value if isinstance(value, list) else [value]:
-                _check_keys(
-                    reward if isinstance(reward, dict) else {},
-                    _fields(Reward),
-                    "rewards.",
-                    list(_dotted({key: Reward})),
-                )
-
-
-def _key_at(kind: Any, place: Sequence[str | int]) -> list[str]:
-    """The part of the place of an error that is a key, without the index or the member of a union that follows."""
-    if not place or not _is_section(kind):
-        return []
-    if place[0] == "rewards":
-        return ["rewards", *_key_at(Reward, place[2:])]
-    if place[0] == "sets":
-        return list(map(str, place))
-    return [str(place[0]), *_key_at(_fields(kind).get(str(place[0])), place[1:])]
-
-
-def _validate[S: Settings](kind: type[S], values: dict[str, Any], prefix: str) -> S:
-    try:
-        return kind.model_validate(values)
-    except ValidationError as error:
-        problem = error.errors()[0]
-        key = (prefix + ".".join(_key_at(kind, problem["loc"]))).rstrip(".")
-        if problem["type"] == "missing" and isinstance(problem["loc"][-1], str):
-            raise UserError(f"{key} is required: add {key}=... to the command") from error
-        value = problem["input"]
-        shown = f"{key}={value}" if isinstance(value, str | int | float) else key
-        raise UserError(f"{shown}: {problem['msg'].removeprefix('Value error, ')}") from error

@@ -1,11 +1,9 @@
 """A run with its model found, its layout checked and its data tokenised: all that can fail before weights load."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Self
+from typing import Self
 
 from megalign.bridge.blueprint import Blueprint
 from megalign.bridge.checkpoint import Checkpoint
@@ -14,23 +12,15 @@ from megalign.data.dataset import Dataset
 from megalign.data.order import Order
 from megalign.data.prompts import prompts_of
 from megalign.data.sample import Group
-from megalign.engine.settings import Moe, Optim
 from megalign.errors import UserError
 from megalign.platform import ranks
 from megalign.platform.device import gpu_count
-from megalign.recipes.critic import LocalCritic
-from megalign.recipes.online import Online, OnlineRecipe
-from megalign.recipes.recipe import Recipe
-from megalign.rollout.hf import HfGenerator, stop_tokens
-from megalign.rollout.rewards import Rewards, check_rewards
-from megalign.rollout.sampler import Sampler
+from megalign.rollout.hf import stop_tokens
+from megalign.rollout.rewards import check_rewards
 from megalign.rollout.settings import GAP_LIMITS
 from megalign.training.run_folder import RunFolder
 from megalign.training.settings import Run
-from megalign.training.sources import Sources, encoder_of, load_data
-
-if TYPE_CHECKING:
-    from megalign.engine.engine import Engine
+from megalign.training.sources import Sources, load_data
 
 POLICY, CRITIC = "", "critic"
 """The names of a job's engines, which are their folders in a checkpoint too."""
@@ -153,50 +143,6 @@ class Job:
         run = self.run
         lora = f" with LoRA of rank {run.lora.rank}" if run.lora.rank else ""
         return f"{run.method} of {self.checkpoint.name}{lora} in {run.precision}, {run.parallel.describe()}"
-
-    def engines(self) -> dict[str, "Engine"]:
-        engines = {POLICY: self._engine(self.blueprint, self.reference, self.run.optim, self.run.moe)}
-        if self.critic and self.run.critic:
-            engines[CRITIC] = self._engine(self.critic, self.critic.checkpoint, self.run.critic.optim, Moe())
-        return engines
-
-    def rewards(self, stack: ExitStack) -> Rewards:
-        rewards = stack.enter_context(closing(Rewards(self.run.rewards, self.run.precision)))
-        rewards.start()
-        return rewards
-
-    def sampler(
-        self,
-        engine: "Engine",
-        rewards: Rewards,
-        pause: Callable[[], None],
-        say: Callable[[str], None],
-        keep: Callable[[int, Iterable[str]], None],
-    ) -> Sampler | None:
-        if not (run := self.run).online:
-            return None
-        generator, encoder = (
-            HfGenerator(self.checkpoint, run.precision, run.rollout.batch_size),
-            encoder_of(run, self.checkpoint),
-        )
-        return Sampler(run.rollout, generator, engine.hf_weights, encoder, rewards, run.seed, pause, say, keep)
-
-    def recipe(self, models: Mapping[str, Any], sampler: Sampler | None = None) -> Recipe:
-        run, kind = self.run, self.run.kind
-        if not issubclass(kind, OnlineRecipe):
-            return kind(run.recipe, models[POLICY])
-        critic = LocalCritic(run.critic, models[CRITIC], self.steps) if run.critic else None
-        return kind(
-            run.recipe, models[POLICY], Online(run.rollout, self.max_gap, run.lora.dropout > 0, sampler, critic)
-        )
-
-    def _engine(self, blueprint: Blueprint, reference: Checkpoint, optim: Optim, moe: Moe) -> "Engine":
-        # Only ranks wait for Megatron's import, and only once every check has passed.
-        from megalign.engine.engine import Engine
-
-        train = self.run.train
-        packing: dict[str, Any] = {"microbatch_tokens": train.microbatch_tokens, "share_prefixes": train.share_prefixes}
-        return Engine(blueprint, reference, optim=optim, moe=moe, **packing)
 
 
 def _starting_model(run: Run) -> str:

@@ -3,15 +3,16 @@
 import math
 import time
 from collections.abc import Mapping
-from contextlib import ExitStack
 
 from megalign.errors import NonFiniteError, RolloutError
 from megalign.platform import ranks, signals
 from megalign.recipes.recipe import Step
+from megalign.rollout.rewards import Rewards
 from megalign.training.clock import Clock, Stop
 from megalign.training.display import Display
 from megalign.training.evaluation import Evaluation
 from megalign.training.job import POLICY, Job, Phase
+from megalign.training.parts import engines_of, recipe_of, sampler_of
 from megalign.training.results import export_last, export_round
 from megalign.training.resume import choose_checkpoint
 from megalign.training.run_folder import RunFolder
@@ -23,13 +24,13 @@ SAVE_SECONDS = 30 * 60
 
 
 class Loop:
-    def __init__(self, job: Job, folder: RunFolder, display: Display, deadline: float | None, stack: ExitStack) -> None:
+    def __init__(self, job: Job, folder: RunFolder, display: Display, deadline: float | None, rewards: Rewards) -> None:
         self.job, self.folder, self.display, self.leads = job, folder, display, ranks.rank() == 0
-        rewards = job.rewards(stack)
-        self.engines = job.engines()
+        rewards.start()
+        self.engines = engines_of(job)
         self.engine = self.engines[POLICY]
-        sampler = job.sampler(self.engine, rewards, self._pause_in_rollout, display.say, folder.keep_rollout)
-        self.recipe = job.recipe(self.engines, sampler)
+        sampler = sampler_of(job, self.engine, rewards, self._pause_in_rollout, display.say, folder.keep_rollout)
+        self.recipe = recipe_of(job, self.engines, sampler)
         self.saver = Saver(job, folder, self.engines, self.recipe)
         saved = choose_checkpoint(job.run, folder, display.say)
         self.progress = self.saver.restore(saved) if saved else Progress()

@@ -28,6 +28,7 @@ from megalign.recipes.online import OnlineRecipe
 from megalign.recipes.recipe import Recipe
 from megalign.training.fixed_rollout import fixed_rollout
 from megalign.training.job import CRITIC, POLICY, Job
+from megalign.training.parts import recipe_of
 
 
 def _load(checkpoint: Checkpoint) -> Any:
@@ -119,7 +120,7 @@ def write_expected(job: Job, groups: Sequence[Group], path: Path) -> Sequence[Gr
         name: _Plain(blueprint, job.reference, path.with_name(f"{path.name}.{name}.adapter"))
         for name, blueprint in job.blueprints.items()
     }
-    recipe = job.recipe(models)
+    recipe = recipe_of(job, models)
     groups = fixed_rollout(groups, job.run.rollout, models[POLICY]) if job.run.online else groups
     if not (prepared := recipe.prepare(groups)):
         raise UserError("the method keeps none of these rows, so there is no step to compare: give more --rows")

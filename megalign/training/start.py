@@ -1,12 +1,13 @@
 """From a run's settings to its ranks: every check that can come first, then the lock, then the loop."""
 
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 
 from megalign.errors import OutOfMemoryError, first_line
 from megalign.platform import ranks, signals
 from megalign.platform.device import is_out_of_memory
 from megalign.platform.launch import run_on_ranks
+from megalign.rollout.rewards import Rewards
 from megalign.training import fit, resume
 from megalign.training.display import Display
 from megalign.training.job import Job
@@ -52,8 +53,9 @@ def _begin(job: Job, folder: RunFolder) -> bool:
 
 def train_rank(job: Job, folder: RunFolder, deadline: float | None) -> None:
     try:
-        with Display(job.steps, quiet=ranks.rank() > 0) as display, ExitStack() as stack:
-            Loop(job, folder, display, deadline, stack).run()
+        rewards = Rewards(job.run.rewards, job.run.precision)
+        with Display(job.steps, quiet=ranks.rank() > 0) as display, closing(rewards):
+            Loop(job, folder, display, deadline, rewards).run()
     except (RuntimeError, MemoryError) as error:
         if is_out_of_memory(error):
             raise OutOfMemoryError(f"rank {ranks.rank()} ran out of memory: {first_line(error)}") from None

@@ -18,10 +18,10 @@ from megalign.engine.loss import LossFunction
 from megalign.engine.settings import Moe
 from megalign.platform import ranks
 from megalign.platform.launch import run_on_ranks
-from megalign.rollout.hf import HfGenerator
 from megalign.rollout.settings import Sampling
 from megalign.training.fixed_rollout import MOST_TOKENS
 from megalign.training.job import CRITIC, POLICY, Job
+from megalign.training.parts import engines_of, generator_of, recipe_of
 from megalign.training.plain import losses_of, write_expected
 
 if TYPE_CHECKING:
@@ -98,8 +98,8 @@ def verify(job: Job, groups: Sequence[Group]) -> Verdict:
 
 def compare(job: Job, groups: Sequence[Group], expected: Path) -> Verdict:
     """Run the step on this rank, with rank 0's groups. Only rank 0 reads the file of `write_expected`."""
-    engines, own = job.engines(), groups
-    recipe, groups = job.recipe(engines), ranks.on_leader(lambda: own)
+    engines, own = engines_of(job), groups
+    recipe, groups = recipe_of(job, engines), ranks.on_leader(lambda: own)
     step, gradients = [_refit(job, engines[POLICY], groups)] if job.run.online else [], list[Check]()
     groups = recipe.prepare(groups)
     for name, loss in losses_of(recipe).items():
@@ -110,7 +110,7 @@ def compare(job: Job, groups: Sequence[Group], expected: Path) -> Verdict:
 
 
 def _refit(job: Job, engine: "Engine", groups: Sequence[Group]) -> Check:
-    settings, generator = job.run.rollout, HfGenerator(job.checkpoint, job.run.precision, job.run.rollout.batch_size)
+    settings, generator = job.run.rollout, generator_of(job)
     prompts = [group[0].tokens[~group[0].mask].tolist() for group in groups]
     generator.refit(engine.hf_weights())
     answers = generator.generate(prompts, Sampling(max_new_tokens=MOST_TOKENS, temperature=settings.temperature))
