@@ -98,6 +98,9 @@ class Stages:
     def _has(self, name: str) -> bool:
         return ranks.on_leader((self.folder / name).exists)
 
+    def _input_of(self, prompt: Prompt) -> str:
+        return str(self.sampler.encoder.tokenizer.decode(prompt.tokens, clean_up_tokenization_spaces=False))
+
     def _earlier_weights(self) -> str | None:
         model = self.folder.with_name(f"iteration_{self.number - 1}") / "model"
         return Checkpoint.open(model).with_weights().fingerprint() if model.is_dir() else None
@@ -120,7 +123,7 @@ class Stages:
 
     def _write(self, name: str, kind: str, prompts: list[Prompt], outputs: list[list[Any]], origin: str | None) -> None:
         def write(path: Path) -> None:
-            content = dump_instances(kind, [(each.text, output) for each, output in zip(prompts, outputs, strict=True)])
+            content = dump_instances(kind, list(zip(map(self._input_of, prompts), outputs, strict=True)))
             path.parent.mkdir(parents=True, exist_ok=True)
             if origin:
                 stamp = {"checksum": zlib.crc32(content), "made_from": origin}
@@ -130,10 +133,10 @@ class Stages:
         ranks.on_leader(partial(write, self.folder / name))
 
     def _read(self, name: str, kind: Any) -> dict[Prompt, list[Any]]:
-        """An input is a prompt's last user turn, or as LMFlow writes it, the whole prompt in the chat template."""
+        """An input is a whole prompt in the chat template, or just its last user turn."""
         path, waiting, found = self.folder / name, defaultdict[str, deque[Prompt]](deque), {}
         for prompt in self.prompts:
-            for text in {prompt.text, self.sampler.encoder.tokenizer.decode(prompt.tokens)}:
+            for text in {prompt.text, self._input_of(prompt)}:
                 waiting[text].append(prompt)
         instances = ranks.on_leader(partial(read_instances, path, kind))
         strays = []

@@ -1,5 +1,6 @@
 import io
 import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -13,7 +14,8 @@ from megalign.cli.main import main
 from megalign.platform.device import gpu_count
 from megalign.platform.kernels import absence
 from megalign.training import verify
-from tests.models import sums, write_rows
+from tests.models import sums, tiny_tokenizer, write_rows
+from tests.online import REWARDS
 from tests.ranks import on_ranks
 
 
@@ -75,6 +77,21 @@ def test_a_mistake_gets_one_line_and_status_2_and_changes_nothing(mistake, messa
     assert (status, len(error.splitlines())) == (2, 1)
     assert message in error
     assert contents() == before
+
+
+def test_an_online_method_that_cannot_run_is_refused_before_weights_load(megalign, arguments, tiny):
+    other = shutil.copytree(tiny(), Path("other"))
+    tiny_tokenizer(merges=[("a", "b")]).save_pretrained(other)
+    for method, mistake, message in [
+        ("grpo", "rollout.max_new_tokens=511", "do not fit the model's context of 512 tokens"),
+        ("grpo", "rewards=math", "rows.jsonl, line 1: the math reward needs the right answer in 'answer'"),
+        ("ppo", "ppo.critic.model=other", "the critic other must have the model's tokenizer"),
+        ("ppo", f"ppo.critic.model={tiny(labels=3)}", "score.weight has shape [3, 32]"),
+        ("iterative_dpo", "iterative_dpo.first_round=2", "put that in OUTPUT/iteration_1/model"),
+    ]:
+        status, _, error = megalign("train", method, *arguments[1:], f"rewards={REWARDS}:constant", mistake)
+        assert (status, len(error.splitlines()), Path("run").exists()) == (2, 1, False)
+        assert message in error
 
 
 def test_a_name_that_is_not_on_the_hub_is_reported(megalign, arguments, monkeypatch):
@@ -180,3 +197,13 @@ def test_plan_needs_only_a_config_and_exits_1_if_nothing_fits(megalign, tmp_path
     status, _, error = megalign("plan", "sft", f"model={tmp_path}", "parallel.tp=3", "--gpus", "6")
     assert status == 2
     assert "these would: 1, 2, 4, 8" in error
+
+
+def test_plan_counts_the_generators_whole_model_and_the_critic(megalign, tmp_path):
+    AutoConfig.for_model(**MODELS["Llama 3.1 8B"]).save_pretrained(tmp_path)
+    common = [f"model={tmp_path}", "data.max_length=256", "parallel={tp: 8, pp: 1, cp: 1}", "--gpus", "8", "--top", "1"]
+    lines = (megalign("plan", method, *common)[1].splitlines()[3].split() for method in ("grpo", "ppo"))
+    grpo, ppo = ([float(word) for word in line if word.replace(".", "").isdigit()] for line in lines)
+    whole = 8.03e9 * 2 / 2**30
+    assert (grpo[0], ppo[0]) == pytest.approx((whole / 8, whole / 4), abs=0.06)
+    assert grpo[3] > whole

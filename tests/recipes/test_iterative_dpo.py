@@ -49,8 +49,7 @@ def pairs_of(model, folder):
         instances(folder / TOKENS, "text_to_tokenlist"),
         strict=True,
     ):
-        chat = [{"role": "user", "content": scored["input"]}]
-        prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
+        prompt = tokenizer.encode(scored["input"], add_special_tokens=False)
         scores = [answer["score"] for answer in scored["output"]]
         answers = [sampled["output"][scores.index(pick(scores))]["tokens"] for pick in (max, min)]
         if max(scores) > min(scores):
@@ -69,7 +68,9 @@ def test_each_round_is_a_new_dpo_run_on_its_own_prompts_against_the_first_model(
     for number, word in [(1, "one"), (2, "two")]:
         folder = tmp_path / "run" / f"iteration_{number}"
         answers = instances(folder / ANSWERS, "text_to_textlist")
-        assert [(each["input"], len(each["output"])) for each in answers] == [(f"{word} {n}", 4) for n in range(3)]
+        assert [(each["input"], len(each["output"])) for each in answers] == [
+            (f"<s>[user]{word} {n}</s>[assistant]", 4) for n in range(3)
+        ]
         wanted = reference.train(start, "dpo", [pairs_of(small, folder)] * 2, frozen=small)
         assert worst_distance(folder / "model", wanted) < 1e-4
         start, losses = folder / "model", losses + wanted["losses"]
