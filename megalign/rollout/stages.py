@@ -43,7 +43,7 @@ class Stages:
         self.sampler, self.number, self.prompts, self.folder = sampler, number, prompts_of(rows), folder
 
     def generate(self, check_gap: Callable[[list[Sample]], float]) -> None:
-        origin, scores = self._digest(self._earlier_weights), self.folder / SCORES
+        origin, scores = self._digest(list) + ranks.on_leader(self._earlier_weights), self.folder / SCORES
         if ranks.on_leader(lambda: scores.exists() and not _origin_of(scores)) or self._is_done(ANSWERS, origin):
             return
         groups = self.sampler.generate(self.prompts, self.sampler.settings, (ROUND, self.number))
@@ -101,9 +101,10 @@ class Stages:
     def _input_of(self, prompt: Prompt) -> str:
         return str(self.sampler.encoder.tokenizer.decode(prompt.tokens, clean_up_tokenization_spaces=False))
 
-    def _earlier_weights(self) -> str | None:
+    def _earlier_weights(self) -> str:
+        """Empty if that model is not there. It may have been deleted to save room, so any weights then match."""
         model = self.folder.with_name(f"iteration_{self.number - 1}") / "model"
-        return Checkpoint.open(model).with_weights().fingerprint() if model.is_dir() else None
+        return Checkpoint.open(model).with_weights().fingerprint() if model.is_dir() else ""
 
     def _digest(self, more: Callable[[], object]) -> str:
         """Of the prompts, and of whatever else a stage's result depends on."""
@@ -114,7 +115,7 @@ class Stages:
         """A result of our own that was made from something else is moved aside."""
 
         def check(result: Path) -> bool:
-            if _origin_of(result) not in (None, origin):
+            if not (_origin_of(result) or origin).startswith(origin):
                 aside = result.parent.rename(unused(result.parent.with_name(f"{result.parent.name}_earlier")))
                 self.sampler.say(f"{result} came from other prompts, weights or rewards; it is now in {aside.name}")
             return result.exists()

@@ -92,14 +92,16 @@ def crash_after_each_stage(whole, broken, later, longer):
             raise MegalignError("crash")
 
     Stages._write = write_then_crash
-    return texts, [said(broken) for _ in range(5)]
+    attempts = [said(broken, lambda loop: loop.progress.step == 3) for _ in range(5)]
+    shutil.rmtree(f"{broken.output}/iteration_1/model")
+    return texts, [*attempts, said(broken)]
 
 
 def test_a_crash_costs_no_finished_stage_and_a_run_starts_at_any_round_or_takes_more(run_of, tmp_path):
     runs = [run_of("whole"), run_of("broken"), run_of("later", "iterative_dpo.first_round=2")]
     longer = [run_of("longer", "iterative_dpo.rounds=1"), run_of("longer", "train.steps=3"), run_of("longer")]
     (later, _, refused, _), attempts = on_ranks({}, crash_after_each_stage, *runs, longer)[0]
-    assert ["error: crash" in text for text in attempts] == [True] * 4 + [False]
+    assert ["error: crash" in text for text in attempts] == [True] * 4 + [False] * 2
     assert "round 1: 3 rows" not in later
     assert "with train.steps: 2 -> 3" in refused
     assert results_of(tmp_path / "broken") == results_of(tmp_path / "longer") == results_of(tmp_path / "whole")
