@@ -4,11 +4,12 @@ from benchmarks.turns import Contender
 
 
 def test_a_run_is_charged_for_its_own_turns_and_its_share_of_a_pass_ahead():
-    run = SimpleNamespace(
+    run = object.__new__(Contender)
+    vars(run).update(
         name="run",
         usage=SimpleNamespace(ru_maxrss=10**6),
         turns=[(0, 4), (10, 14), (20, 24)],
         lines=[(3, {"seconds": 2}), (11, {"seconds": 8, "loss": 0.5}), (23, {"seconds": 12, "loss": 0.25})],
     )
-    result = Contender.result(run)
+    result = run.result()
     assert (result.seconds, result.losses) == ([1 + 1 + 1, 3 + 3 + 1], [0.5, 0.25])

@@ -10,7 +10,6 @@ from megalign import UserError
 from megalign.engine.settings import ScheduledOptim
 from megalign.recipes import RECIPES
 from megalign.training.config import dump_run, load_run
-from tests.online import REWARDS
 
 REQUIRED = ["model=m", "data.train=rows.jsonl"]
 ROOT = Path(__file__).parents[2]
@@ -56,7 +55,7 @@ def test_text_stays_text_and_saved_settings_load_again(text, tmp_path):
         ("model=null", "model is required"),
         ("method=orpo", "method must be one of sft, dpo"),
         ("method=absent.py:Mine", "there is no file absent.py"),
-        (f"method={REWARDS}:constant", "must be a subclass of megalign.Recipe"),
+        (f"method={ROOT}/examples/best_of_n.py:PositiveInt", "must be a subclass of megalign.Recipe"),
         ("rewards=math", "rewards: dpo generates no answers"),
         ("data.prompts=Hi", "data.prompts: dpo generates no answers"),
     ],

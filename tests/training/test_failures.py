@@ -28,7 +28,7 @@ from megalign.platform.disk import checksum
 from megalign.training import clock
 from megalign.training.config import load_run
 from megalign.training.loop import Loop
-from megalign.training.saved import Saved
+from megalign.training.saved import FORMAT, Saved
 from megalign.training.start import train
 from tests.ranks import on_ranks
 from tests.runs import metrics_of, results_of, said, steps_saved, train_all
@@ -222,6 +222,6 @@ def test_a_checkpoint_runs_no_code_and_a_later_format_is_refused(copy_of_a_run, 
     assert "mkdir, which is no part of a checkpoint" in on_ranks({}, said, run_in("run"))[0]
     assert not (tmp_path / "ran").exists()
 
-    (saved.path / "checkpoint.json").write_text(json.dumps({"format": 2}))
-    with pytest.raises(UserError, match="has format 2; upgrade megalign"):
+    (saved.path / "checkpoint.json").write_text(json.dumps({"format": FORMAT + 1}))
+    with pytest.raises(UserError, match=f"has format {FORMAT + 1}; upgrade megalign"):
         train(run_in("run"))
