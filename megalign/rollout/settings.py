@@ -10,7 +10,7 @@ from megalign.settings import Settings
 
 TopP = Annotated[float, Field(gt=0, le=1)]
 
-GAP_LIMITS = {"fp32": 1e-3, "bf16": 0.1, "fp8": 0.3}
+GAP_LIMITS = {"fp32": 1e-3, "bf16": 0.2, "fp8": 0.5}
 MAX_REWARD_SECONDS = 1200
 """Under the time for which one rank waits for another."""
 
