@@ -28,12 +28,8 @@ class ClassifierReward:
 
     def __init__(self, reward: Reward, precision: str) -> None:
         # Not a pool's thread, for which Python would wait at its exit even if it hung.
-        self.thread, self.calls, self.closed = (
-            threading.Thread(target=self._serve, daemon=True),
-            SimpleQueue[Any](),
-            False,
-        )
-        self.precision = precision
+        self.thread = threading.Thread(target=self._serve, daemon=True)
+        self.calls, self.closed, self.precision = SimpleQueue[Any](), False, precision
         self.reward, folder = reward, locate(reward.source, False)
         with reading(f"the reward model {reward.source}"):
             self.config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
