@@ -12,18 +12,23 @@ if TYPE_CHECKING:
     from megalign.engine.batch import Batch
 
 
-@dataclass(frozen=True, init=False, repr=False, eq=False)
+@dataclass(frozen=True, init=False)
 class Outputs:
     """Each is fp32: [samples, scored tokens] with zeros as padding, or [scored tokens] for one sample."""
 
     logprobs: Tensor
-    entropy: Tensor
-    """Of the distribution that each token comes from, if the call asked for it."""
-    values: Tensor
-    """A critic's, in place of the other two: of the state before each token."""
+    # These two may be absent, so they are no fields: `dataclasses.replace` and `asdict` would read them.
+    if TYPE_CHECKING:
+        entropy: Tensor
+        """Of the distribution that each token comes from, if the call asked for it."""
+        values: Tensor
+        """A critic's, in place of the other two: of the state before each token."""
 
     def __init__(self, logprobs: Tensor | None = None, **others: Tensor) -> None:
         vars(self).update(others if logprobs is None else {"logprobs": logprobs, **others})
+
+    def __repr__(self) -> str:
+        return f"Outputs({', '.join(f'{name}={tensor!r}' for name, tensor in vars(self).items())})"
 
     def __getattr__(self, name: str) -> NoReturn:
         raise AttributeError(f"this pass gave {' and '.join(vars(self))}, not {name}")
