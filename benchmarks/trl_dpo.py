@@ -10,6 +10,17 @@ from datasets import Dataset
 from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 from trl import DPOConfig, DPOTrainer
 
+AS_MEGALIGN = {
+    "lr_scheduler_type": "constant",
+    "pad_to_multiple_of": None,
+    "bf16": False,
+    "use_cpu": True,
+    "logging_steps": 1,
+    "save_strategy": "no",
+    "report_to": "none",
+}
+"""What puts any of TRL's trainers on the same footing."""
+
 
 def log(output: str, started: float, **line: float) -> None:
     with Path(output, "metrics.jsonl").open("a") as file:
@@ -61,18 +72,12 @@ def main() -> None:
         gradient_checkpointing=args.recompute,
         precompute_ref_log_probs=args.reference_ahead,
         learning_rate=args.lr,
-        lr_scheduler_type="constant",
         weight_decay=0.0,
         max_grad_norm=1.0,
         beta=args.beta,
         max_length=None,
-        pad_to_multiple_of=None,
         train_sampling_strategy="sequential",
-        bf16=False,
-        use_cpu=True,
-        logging_steps=1,
-        save_strategy="no",
-        report_to="none",
+        **AS_MEGALIGN,
     )
     args.output.mkdir()
     trainer = TimedTrainer(

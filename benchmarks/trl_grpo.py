@@ -8,7 +8,7 @@ import torch
 from datasets import Dataset
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from trl import GRPOConfig, GRPOTrainer
-from trl_dpo import StepLog, log
+from trl_dpo import AS_MEGALIGN, StepLog, log
 
 from megalign.rollout.maths import right_answer
 
@@ -43,14 +43,8 @@ def main() -> None:
         num_generations=args.samples,
         max_completion_length=args.tokens,
         gradient_checkpointing=False,
-        lr_scheduler_type="constant",
         shuffle_dataset=False,
-        pad_to_multiple_of=None,
-        bf16=False,
-        use_cpu=True,
-        logging_steps=1,
-        save_strategy="no",
-        report_to="none",
+        **AS_MEGALIGN,
     )
     args.output.mkdir()
     model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)

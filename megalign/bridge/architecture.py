@@ -111,9 +111,10 @@ class Architecture:
         return replace(self, tie_word_embeddings=False, shapes=body | {SCORE: (1, self.hidden_size)})
 
     @property
-    def plainest_attention(self) -> str:
-        """Of those in `transformers`: SDPA needs less memory, but has no cap on scores and no sinks."""
-        return "eager" if self.attention_cap or self.sinks else "sdpa"
+    def plainest_kernels(self) -> dict[str, str]:
+        """As arguments of a `transformers` model. SDPA needs less memory, but has no cap on scores and no sinks."""
+        attention = "eager" if self.attention_cap or self.sinks else "sdpa"
+        return {"attn_implementation": attention, "experts_implementation": "eager"}
 
     def difference(self, other: "Architecture") -> str | None:
         """Why these layers cannot run the other's weights, if they cannot."""

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator
 
-from megalign.settings import Settings
+from megalign.settings import Settings, one_or_many
 
 Format = Literal["messages", "alpaca", "completion", "preference"]
 
@@ -23,7 +23,7 @@ RESERVED = {
 
 class Data(Settings):
     train: str | None = Field(None, min_length=1)
-    prompts: list[str | dict[str, Any]] | None = Field(None, min_length=1)
+    prompts: Annotated[list[str | dict[str, Any]] | None, Field(min_length=1), one_or_many(str)] = None
     """In place of `train`, for an online method: texts, or whole rows."""
     eval: float | str | dict[str, str] | None = None
     """A file, files by name, or the fraction of `train` to hold out."""
@@ -43,11 +43,6 @@ class Data(Settings):
         if not 0 < fraction < 1:
             raise ValueError("a fraction to hold out lies between 0 and 1")
         return fraction
-
-    @field_validator("prompts", mode="before")
-    @classmethod
-    def _one_or_many(cls, value: Any) -> Any:
-        return [value] if isinstance(value, str) else value
 
     @field_validator("template_kwargs")
     @classmethod

@@ -258,7 +258,7 @@ class Engine:
 def _write(folder: Path, weights: Iterator[tuple[str, Tensor]], write: Callable[[Path], None]) -> None:
     """Rank 0 writes, while all ranks take part in the stream to its end. If it fails, all raise."""
     folder, failure = folder.resolve(), None
-    if ranks.gather(is_occupied(folder))[0]:
+    if ranks.on_leader(lambda: is_occupied(folder)):
         raise UserError(f"cannot save to {folder}: it exists and is not empty")
     if ranks.rank() == 0:
         try:

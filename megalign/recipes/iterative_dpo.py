@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import Field, NonNegativeFloat, PositiveInt, field_validator, model_validator
+from pydantic import Field, NonNegativeFloat, PositiveInt, model_validator
 
 from megalign.data.sample import Group, samples_of
 from megalign.engine.loss import Loss, Outputs
@@ -14,6 +14,7 @@ from megalign.recipes.dpo import DpoSettings, dpo_loss
 from megalign.recipes.online import Online, OnlineRecipe
 from megalign.recipes.recipe import Model, Step
 from megalign.recipes.reference import ReferenceLogprobs
+from megalign.settings import one_or_many
 
 if TYPE_CHECKING:
     from megalign.engine.batch import Batch
@@ -22,7 +23,7 @@ Pairing = Literal["max_min", "max_max", "max_random", "random"]
 
 
 class IterativeDpoSettings(DpoSettings):
-    datasets: list[str] | None = Field(None, min_length=1)
+    datasets: Annotated[list[str] | None, Field(min_length=1), one_or_many(str)] = None
     rounds: PositiveInt | None = Field(None, le=1000)
     first_round: PositiveInt = 1
     pairing: Pairing = "max_min"
@@ -31,11 +32,6 @@ class IterativeDpoSettings(DpoSettings):
     generate: bool = True
     score: bool = True
     train: bool = True
-
-    @field_validator("datasets", mode="before")
-    @classmethod
-    def _one_or_many(cls, value: Any) -> Any:
-        return [value] if isinstance(value, str) else value
 
     @model_validator(mode="after")
     def _has_rounds(self) -> Self:
@@ -95,10 +91,10 @@ class IterativeDpo(OnlineRecipe):
     def needs_rewards(cls, settings: IterativeDpoSettings) -> bool:
         return settings.score
 
-    def begin(self, number: int, rows: Sequence[Group], folder: Path) -> None:
+    def begin(self, number: int, rows: Sequence[Group], folder: Path, earlier_model: Path) -> None:
         from megalign.rollout.stages import Stages
 
-        stages = Stages(self.sampler, number, rows, folder)
+        stages = Stages(self.sampler, number, rows, folder, earlier_model)
         if self.settings.generate:
             stages.generate(self.gap_of)
         if self.settings.score:
@@ -109,8 +105,9 @@ class IterativeDpo(OnlineRecipe):
     def step(self, rows: Sequence[Group], step: Step) -> dict[str, float]:
         groups = [self.answers[prompt] for (prompt,) in rows if prompt in self.answers]
         rewards = [float(sample.values["reward"]) for sample in samples_of(groups)]
-        unpaired = len(rows) - len(self.pair(groups))
-        return super().step(groups, step) | {"reward": float(np.mean(rewards or np.nan)), "unpaired": unpaired}
+        pairs = self.prepare(groups)
+        own = {"reward": float(np.mean(rewards or np.nan)), "unpaired": len(rows) - len(pairs)}
+        return self.update(pairs, step) | own
 
     def pair(self, groups: Sequence[Group]) -> list[Group]:
         pairs: list[Group] = []

@@ -10,15 +10,13 @@ from megalign.data.sample import Group, Sample, samples_of
 from megalign.engine.loss import Loss, Outputs
 from megalign.recipes.advantages import Numbers
 from megalign.recipes.online import OnlineRecipe, singles
-from megalign.recipes.recipe import NO_UPDATE, Step
+from megalign.recipes.recipe import COUNTS, NO_UPDATE, Step
 from megalign.settings import Settings
 
 if TYPE_CHECKING:
     from torch import Tensor
 
     from megalign.engine.batch import Batch
-
-COUNTS = ("tokens", "computed_tokens")
 
 
 class PolicyGradientSettings(Settings):

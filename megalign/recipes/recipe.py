@@ -15,7 +15,9 @@ from megalign.settings import Settings
 if TYPE_CHECKING:
     from megalign.engine.batch import Batch
 
-NO_UPDATE = {"loss": 0.0, "grad_norm": 0.0, "tokens": 0, "computed_tokens": 0}
+COUNTS = ("tokens", "computed_tokens")
+"""The engine's metrics that are no means."""
+NO_UPDATE = {"loss": 0.0, "grad_norm": 0.0} | dict.fromkeys(COUNTS, 0)
 """The metrics of a step that is left with nothing to learn from."""
 
 
@@ -62,7 +64,7 @@ class Recipe(ABC):
     def trains(cls, settings: Any) -> bool:
         return True
 
-    def begin(self, number: int, rows: Sequence[Group], folder: Path) -> None:  # noqa: B027
+    def begin(self, number: int, rows: Sequence[Group], folder: Path, earlier_model: Path) -> None:  # noqa: B027
         """Before a round's first step, and again on a resume inside that round."""
 
     @property
@@ -72,7 +74,11 @@ class Recipe(ABC):
 
     def step(self, rows: Sequence[Group], step: Step) -> dict[str, float]:
         """Learn from one batch of rows, and give the step's metrics."""
-        if not (groups := self.prepare(rows)):
+        return self.update(self.prepare(rows), step)
+
+    def update(self, groups: Sequence[Group], step: Step) -> dict[str, float]:
+        """One update of the model, from prepared groups."""
+        if not groups:
             return dict(NO_UPDATE)
         metrics = self.model.forward_backward(groups, self.loss, **self.outputs)
         return metrics | {"grad_norm": self.model.step(step.lr)}

@@ -69,8 +69,10 @@ class ClassifierReward:
         self.thread.start()
 
     def submit(self, prompt: Prompt, completions: Sequence[str]) -> Callable[[], list[float]]:
+        if self.model.device != device():
+            self.model.to(device())
         future = Future[list[float]]()
-        self.calls.put((future, partial(self._score, self.model.to(device()), prompt, completions)))
+        self.calls.put((future, partial(self._score, self.model, prompt, completions)))
         return partial(self._wait, future)
 
     def rest(self) -> None:
@@ -132,14 +134,7 @@ class ClassifierReward:
             for key in texts[0]
         }
         logits = model(**inputs).logits.float()
-        if self.label is None:
-            return logits[:, 0].tolist()
+        if self.label is None or self.config.problem_type == "regression":
+            return logits[:, self.label or 0].tolist()
         exclusive = logits.shape[-1] > 1 and self.config.problem_type != "multi_label_classification"
-        scores = (
-            logits
-            if self.config.problem_type == "regression"
-            else logits.softmax(-1)
-            if exclusive
-            else logits.sigmoid()
-        )
-        return scores[:, self.label].tolist()
+        return (logits.softmax(-1) if exclusive else logits.sigmoid())[:, self.label].tolist()

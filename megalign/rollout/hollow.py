@@ -18,7 +18,7 @@ from megalign.rollout.refit import checked_buckets
 class HollowModel:
     def __init__(self, checkpoint: Checkpoint, dtype: torch.dtype) -> None:
         architecture = checkpoint.architecture
-        kernels = {"attn_implementation": architecture.plainest_attention, "experts_implementation": "eager"}
+        kernels = architecture.plainest_kernels
         with init_empty_weights(include_buffers=False):
             self.module = AutoModelForCausalLM.from_config(copy.deepcopy(checkpoint.config), dtype=dtype, **kernels)
         self.shapes, self.filled = architecture.shapes, False

@@ -39,8 +39,9 @@ def _origin_of(result: Path) -> str | None:
 class Stages:
     """Rank 0 reads and writes the files, and all ranks do the work."""
 
-    def __init__(self, sampler: Sampler, number: int, rows: Sequence[Group], folder: Path) -> None:
+    def __init__(self, sampler: Sampler, number: int, rows: Sequence[Group], folder: Path, earlier_model: Path) -> None:
         self.sampler, self.number, self.prompts, self.folder = sampler, number, prompts_of(rows), folder
+        self.earlier_model = earlier_model
 
     def generate(self, check_gap: Callable[[list[Sample]], float]) -> None:
         origin, scores = self._digest(list) + ranks.on_leader(self._earlier_weights), self.folder / SCORES
@@ -103,7 +104,7 @@ class Stages:
 
     def _earlier_weights(self) -> str:
         """Empty if that model is not there. It may have been deleted to save room, so any weights then match."""
-        model = self.folder.with_name(f"iteration_{self.number - 1}") / "model"
+        model = self.earlier_model
         return Checkpoint.open(model).with_weights().fingerprint() if model.is_dir() else ""
 
     def _digest(self, more: Callable[[], object]) -> str:

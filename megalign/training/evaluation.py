@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from megalign.engine.batch import Totals
 from megalign.recipes.online import OnlineRecipe
-from megalign.recipes.recipe import Recipe
+from megalign.recipes.recipe import COUNTS, Recipe
 from megalign.rollout.rollout import means
 from megalign.training.job import Job
 from megalign.training.resume import check_best
@@ -58,7 +58,7 @@ class Evaluation:
         if isinstance(recipe, OnlineRecipe):
             return recipe.sampler.evaluate(rows, prefix.partition("/")[2], start)
         shares = self.engine._evaluate_part(recipe.prepare(rows), recipe.loss, totals, **recipe.outputs)
-        return {name: share for name, share in shares.items() if name not in ("tokens", "computed_tokens")}
+        return {name: share for name, share in shares.items() if name not in COUNTS}
 
     def _judge(self, metrics: Mapping[str, float]) -> None:
         """A loss is best at its lowest, and any other metric at its highest."""

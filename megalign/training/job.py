@@ -52,6 +52,10 @@ class Phase:
     def last(self) -> int:
         return self.before + self.steps
 
+    @property
+    def data_key(self) -> str:
+        return f"data of round {self.round}" if self.round else "data.train"
+
 
 @dataclass(frozen=True)
 class Job:
@@ -103,9 +107,7 @@ class Job:
     @property
     def inputs(self) -> dict[str, Dataset | Checkpoint]:
         """What a resume has to find unchanged, by the key that names each."""
-        found: dict[str, Dataset | Checkpoint] = {}
-        for number, data in self.data.rounds.items():
-            found[f"data of round {number}" if number else "data.train"] = data
+        found: dict[str, Dataset | Checkpoint] = {phase.data_key: phase.data for phase in self.phases}
         found |= {f"data.{name.replace('/', '.', 1)}": data for name, data in self.evals.items()}
         found |= {"model": self.checkpoint} | ({"critic": self.critic.checkpoint} if self.critic else {})
         return found | (
@@ -150,7 +152,7 @@ def _starting_model(run: Run) -> str:
     first = min(run.kind.rounds(run.recipe), default=1)
     if first == 1:
         return run.model
-    if run.output and (earlier := RunFolder(run).round(first - 1) / "model").is_dir():
+    if run.output and (earlier := RunFolder(run).round_model(first - 1)).is_dir():
         return str(earlier)
     if not run.reference:
         raise UserError(

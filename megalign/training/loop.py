@@ -69,7 +69,8 @@ class Loop:
     def _run(self, phase: Phase) -> None:
         self._evaluate_and_save(phase)
         if phase.round and (self.progress.step < phase.last or not phase.steps):
-            self.recipe.begin(phase.round, phase.data.groups, self.folder.round(phase.round))
+            earlier_model = self.folder.round_model(phase.round - 1)
+            self.recipe.begin(phase.round, phase.data.groups, self.folder.round(phase.round), earlier_model)
             self.clock.leave_out()
         while self.progress.step < phase.last:
             self._pause()
@@ -79,7 +80,7 @@ class Loop:
         if phase.steps and self.progress.updates.get(POLICY) == 0:
             self.display.say("warning: no step has updated the model, so it is as it was; metrics.jsonl says why")
         if phase.round and phase.steps:
-            export_round(self.engine, self.folder.round(phase.round) / "model")
+            export_round(self.engine, self.folder.round_model(phase.round))
 
     def _step(self, phase: Phase, step: int) -> None:
         started, lr = time.perf_counter(), self.job.run.optim.lr_at(step - phase.before, phase.steps)

@@ -38,8 +38,7 @@ def _load(checkpoint: Checkpoint) -> Any:
         # This head is never run.
         weights[HEAD] = weights[EMBEDDING]
     kind = MODEL_FOR_CAUSAL_LM_MAPPING[type(checkpoint.config)]
-    attention = checkpoint.architecture.plainest_attention
-    plainest = {"attn_implementation": attention, "experts_implementation": "eager", "dtype": torch.float32}
+    plainest = {**checkpoint.architecture.plainest_kernels, "dtype": torch.float32}
     return kind.from_pretrained(None, config=copy.deepcopy(checkpoint.config), state_dict=weights, **plainest)
 
 

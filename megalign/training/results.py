@@ -1,6 +1,5 @@
 """Write the models that a run leaves: a round's, and the last."""
 
-import shutil
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -19,11 +18,8 @@ if TYPE_CHECKING:
 
 def export_round(engine: "Engine", path: Path) -> None:
     """Unless it is there, from before a resume."""
-    if ranks.on_leader(path.exists):
-        return
-    for leftover in ranks.on_leader(lambda: list(path.parent.glob(f".{path.name}.*"))):
-        ranks.on_leader(partial(shutil.rmtree, leftover, ignore_errors=True))
-    engine.save(path)
+    if not ranks.on_leader(path.exists):
+        engine.save(path)
 
 
 def export_last(engine: "Engine", run: Run, folder: RunFolder, step: int, pause: Callable[[], None]) -> None:

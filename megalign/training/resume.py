@@ -137,7 +137,7 @@ def _readable(path: Path) -> Saved | None:
 
 def _check_contents(job: Job, saved: Saved) -> None:
     """A round that has not begun may be new, or have other data."""
-    unbegun = [f"data of round {phase.round}" for phase in job.phases if phase.before >= saved.index.progress.step]
+    unbegun = [phase.data_key for phase in job.phases if phase.round and phase.before >= saved.index.progress.step]
     for key, source in job.inputs.items():
         if key not in unbegun and saved.index.fingerprints.get(key) != job.fingerprints[key]:
             name, cause = (
@@ -150,7 +150,7 @@ def _check_contents(job: Job, saved: Saved) -> None:
 
 def choose_checkpoint(run: Run, folder: RunFolder, say: Callable[[str], None]) -> Saved | None:
     """The newest sound one, or else the one to fork. All ranks call it, and share the reading."""
-    own = ranks.gather(list(steps_in(folder.checkpoints).values()))[0]
+    own = ranks.on_leader(lambda: list(steps_in(folder.checkpoints).values()))
     candidates = own or ([find(run.checkpoint.start_from).path] if run.checkpoint.start_from else [])
     damaged: list[str] = []
     for path in candidates:

@@ -36,6 +36,9 @@ class RunFolder:
     def round(self, number: int) -> Path:
         return self.path / f"iteration_{number}"
 
+    def round_model(self, number: int) -> Path:
+        return self.round(number) / "model"
+
     def earlier_run(self) -> Run | None:
         """The settings of the run that has results here, if one has. Other files, such as a job's log, do not count."""
         with self.writing():
@@ -115,7 +118,7 @@ class RunFolder:
     def go_back_to(self, progress: Progress, precision: str, rounds_to_train: Iterable[int]) -> None:
         """Make the folder what it was at a checkpoint. Later lines and earlier exports are moved aside."""
         with self.writing():
-            for model in filter(is_there, (self.round(number) / "model" for number in rounds_to_train)):
+            for model in filter(is_there, map(self.round_model, rounds_to_train)):
                 model.rename(unused(model.with_name("model_earlier")))
             if (finished := self.finished_step()) is not None:
                 for path in filter(Path.exists, (self.adapter, self.model)):
@@ -126,6 +129,7 @@ class RunFolder:
             if is_there(self.adapter):
                 self.adapter.rename(unused(self.path / "adapter_earlier"))
             unfinished = {*workplaces, *self.checkpoints.glob(".step_*"), *self.path.glob(".adapter.*")}
+            unfinished.update(self.path.glob("iteration_*/.model.*"))
             for path in unfinished - {self.export_workplace(progress.step, precision)}:
                 shutil.rmtree(path, ignore_errors=True)
             lines = self.metrics.read_bytes().splitlines(keepends=True) if self.metrics.exists() else []

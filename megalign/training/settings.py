@@ -1,7 +1,7 @@
 """All the settings of a run."""
 
 import re
-from typing import Any
+from typing import Annotated, Any
 
 from pydantic import (
     Field,
@@ -20,7 +20,7 @@ from megalign.recipes.critic import CriticSettings
 from megalign.recipes.online import OnlineRecipe
 from megalign.recipes.recipe import Recipe
 from megalign.rollout.settings import Reward, RolloutSettings
-from megalign.settings import Settings
+from megalign.settings import Settings, one_or_many
 
 
 class Train(Settings):
@@ -73,14 +73,9 @@ class Run(Settings):
     moe: Moe = Moe()
     kernels: Kernels = Kernels()
     rollout: RolloutSettings = RolloutSettings()
-    rewards: tuple[Reward, ...] = ()
+    rewards: Annotated[tuple[Reward, ...], one_or_many(str, dict)] = ()
     recipe: SerializeAsAny[Settings] = Settings()
     """The method's own section. Users write it under the method's name."""
-
-    @field_validator("rewards", mode="before")
-    @classmethod
-    def _one_or_many(cls, value: Any) -> Any:
-        return [value] if isinstance(value, str | dict) else value
 
     @property
     def kind(self) -> type[Recipe]:

@@ -98,8 +98,8 @@ def verify(job: Job, groups: Sequence[Group]) -> Verdict:
 
 def compare(job: Job, groups: Sequence[Group], expected: Path) -> Verdict:
     """Run the step on this rank, with rank 0's groups. Only rank 0 reads the file of `write_expected`."""
-    engines, own = engines_of(job), groups
-    recipe, groups = recipe_of(job, engines), ranks.on_leader(lambda: own)
+    engines = engines_of(job)
+    recipe, groups = recipe_of(job, engines), ranks.gather(groups)[0]
     step, gradients = [_refit(job, engines[POLICY], groups)] if job.run.online else [], list[Check]()
     groups = recipe.prepare(groups)
     for name, loss in losses_of(recipe).items():
