@@ -85,16 +85,17 @@ class Adapters:
         # In a model with experts, `peft` takes any MLP's module name to mean the experts'. It leaves a weight's name
         # alone, but has no dropout for an adapter that is named so.
         weights = {name for name in self.targets if self.model.experts and ".self_attn." not in name}
+        classifies = bool(self.model.pooling) and not self.model.writes
         config = {
             "peft_type": "LORA",
-            "task_type": "CAUSAL_LM",
+            "task_type": "SEQ_CLS" if classifies else "CAUSAL_LM",
             "base_model_name_or_path": base,
             "r": self.rank,
             "lora_alpha": self.alpha,
             "lora_dropout": 0.0 if weights else self.dropout,
             "target_modules": [name for name in self.targets if name not in weights],
             "target_parameters": [f"{_as_loaded(name)}.weight" for name in sorted(weights)] or None,
-            "modules_to_save": [*self.full, *["lm_head"] * tied] or None,
+            "modules_to_save": [*self.full, *["lm_head"] * tied, *["score"] * classifies] or None,
             "ensure_weight_tying": tied,
         }
         return json.dumps(config, indent=2)

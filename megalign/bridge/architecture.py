@@ -100,15 +100,23 @@ class Architecture:
     pad_token: int | None = field(compare=False)
     shapes: Mapping[str, tuple[int, ...]] = field(compare=False, repr=False)
     """Of every tensor, under the name that it has in a checkpoint's files."""
+    pooling: str | None = None
+    """Of a reward model. Without it, a scalar head gives a value for each token."""
 
     @property
     def scalar(self) -> bool:
         return SCORE in self.shapes
 
-    def with_scalar_head(self) -> "Architecture":
+    @property
+    def writes(self) -> bool:
+        """Whether it has a language-model head."""
+        return self.tie_word_embeddings or HEAD in self.shapes
+
+    def with_scalar_head(self, pooling: str | None = None, writes: bool = False) -> "Architecture":
         """The same layers under a head of one output, as in a sequence classifier with one label."""
-        body = {name: shape for name, shape in self.shapes.items() if name != HEAD}
-        return replace(self, tie_word_embeddings=False, shapes=body | {SCORE: (1, self.hidden_size)})
+        shapes = {name: shape for name, shape in self.shapes.items() if name != HEAD or writes}
+        tied = self.tie_word_embeddings and writes
+        return replace(self, tie_word_embeddings=tied, shapes=shapes | {SCORE: (1, self.hidden_size)}, pooling=pooling)
 
     @property
     def plainest_kernels(self) -> dict[str, str]:

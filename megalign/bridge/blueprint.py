@@ -25,11 +25,15 @@ class Blueprint:
     kernels: Kernels = field(default_factory=Kernels)
     seed: int = 0
     random_b: bool = False
-    """LoRA's B and a new scalar head start at 0, and so do the gradients behind them. A check needs them random."""
+    """LoRA's B and a new critic's head start at 0, and so do the gradients behind them. A check needs them random."""
 
     @cached_property
     def adapters(self) -> Adapters | None:
-        return Adapters.of(self.lora, self.checkpoint.architecture, self.seed, self.random_b)
+        """New tokens have to be learnt."""
+        model, lora = self.checkpoint.architecture, self.lora
+        if self.checkpoint.added or (model.pooling and model.writes):
+            lora = lora.model_copy(update={"full": (*lora.full, "embed_tokens", *["lm_head"] * model.writes)})
+        return Adapters.of(lora, model, self.seed, self.random_b)
 
     @cached_property
     def kernel_choice(self) -> KernelChoice:
@@ -45,8 +49,9 @@ class Blueprint:
         """A tensor of the model before any training."""
         if name in self.checkpoint.files:
             return self.checkpoint.tensor(name)
-        shape, generator = self.checkpoint.architecture.shapes[name], torch.Generator().manual_seed(0)
-        return torch.randn(shape, generator=generator) * (shape[-1] ** -0.5 * self.random_b)
+        model, generator = self.checkpoint.architecture, torch.Generator().manual_seed(self.seed % 2**64)
+        is_random = self.random_b or bool(model.pooling)
+        return torch.randn(model.shapes[name], generator=generator) * (model.hidden_size**-0.5 * is_random)
 
     def checked(self) -> Self:
         """With `precision` resolved, once the layout is known to fit the model and the kernels to be here."""

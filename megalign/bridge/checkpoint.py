@@ -11,6 +11,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
 import torch
 from huggingface_hub import hf_hub_download, snapshot_download
 from huggingface_hub.errors import EntryNotFoundError
@@ -21,13 +22,18 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from megalign.bridge.architecture import EMBEDDING, HEAD, SCORE, Architecture, UnsupportedError, read_architecture
 from megalign.bridge.families import refusal
+from megalign.bridge.settings import Scoring
 from megalign.errors import UserError, first_line
 
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken"]
 TOKENIZER_FILES = ["tokenizer.json", "tokenizer.model", "tokenizer_config.json"]
+GENERATION = "generation_config.json"
+SCORING = "megalign_scoring"
+"""The key of a reward model's config that holds its `Scoring`."""
 FINGERPRINT_TENSORS = 64
+SPREAD_ROWS = 4096
 
 
 @contextmanager
@@ -51,6 +57,16 @@ class Checkpoint:
     """The file of each tensor. Empty until `with_weights`."""
     scalar: bool = False
     """Whether it is read as a model with a scalar head, which its files may lack."""
+    scoring: Scoring | None = None
+    """Makes that head a reward model's."""
+    stored_vocabulary: int | None = None
+    """The rows of the files' embeddings, where the config has been given another count."""
+    added: dict[str, int] = field(default_factory=dict)
+    """Tokens that the tokenizer's files lack, with their ids."""
+    template: str | dict[str, str] | None = None
+    """In place of the tokenizer's own chat template."""
+    end_of_turn: int | None = None
+    """The token that ends that template's turns."""
 
     @classmethod
     def open(cls, name: str | os.PathLike[str], trust_remote_code: bool = False, scalar: bool = False) -> Self:
@@ -78,6 +94,8 @@ class Checkpoint:
         with reading(self.folder / "config.json"):
             try:
                 model = read_architecture(self.config)
+                if self.scoring:
+                    return model.with_scalar_head(self.scoring.pooling, writes=self.scoring.trace is not None)
                 return model.with_scalar_head() if self.scalar else model
             except UnsupportedError as error:
                 raise UserError(f"model {self.name} is not supported: {error}") from None
@@ -91,6 +109,27 @@ class Checkpoint:
                 setattr(config, key, getattr(config, key)[:layers])
         return replace(self, config=config, files={})
 
+    def resized(self, vocabulary: int) -> Self:
+        config, stored = copy.deepcopy(self.config), self.stored_vocabulary or self.config.vocab_size
+        config.vocab_size = vocabulary
+        return replace(self, config=config, stored_vocabulary=stored)
+
+    def as_stored(self) -> Self:
+        """With the head that its config says it has. It has to be open as `scalar`, which lets a classifier in."""
+        scoring = stored_scoring(self.config, self.name)
+        return replace(self, scalar=scoring is not None, scoring=scoring)
+
+    def stop_tokens(self) -> list[int]:
+        """Those of the generation config, of which nothing else is read; without any, the model config's."""
+        path = self.folder / GENERATION
+        with reading(path):
+            found = json.loads(path.read_bytes()).get("eos_token_id") if path.is_file() else None
+            found = self.config.eos_token_id if found in (None, []) else found
+            tokens = [self.end_of_turn, *np.atleast_1d(found).tolist()]
+            if not (stops := [int(token) for token in dict.fromkeys(tokens) if token is not None]):
+                raise UserError(f"model {self.name} has no stop token: set eos_token_id in {path.name}")
+        return stops
+
     def has_tokenizer(self) -> bool:
         return any((self.folder / name).is_file() for name in TOKENIZER_FILES)
 
@@ -98,7 +137,11 @@ class Checkpoint:
         if not self.has_tokenizer():
             raise UserError(f"model {self.name} has no tokenizer")
         with reading(f"the tokenizer of {self.name}"):
-            return AutoTokenizer.from_pretrained(self.folder, trust_remote_code=self.trust_remote_code)
+            tokenizer = AutoTokenizer.from_pretrained(self.folder, trust_remote_code=self.trust_remote_code)
+        tokenizer.chat_template = self.template or tokenizer.chat_template
+        if self.added:
+            tokenizer.add_tokens(list(self.added), special_tokens=True)
+        return tokenizer
 
     def with_weights(self) -> Self:
         """Fetch the weight files that the config needs, and check every tensor's name and shape against it."""
@@ -110,6 +153,8 @@ class Checkpoint:
             model = replace(self, config=copy.deepcopy(self.config))
             model.config.tie_word_embeddings = torch.equal(embedding, head)
         shapes = {name: list(shape) for name, shape in model.architecture.shapes.items()}
+        for name in {EMBEDDING, HEAD} & shapes.keys():
+            shapes[name][0] = self.stored_vocabulary or self.config.vocab_size
         if SCORE not in stored:
             shapes.pop(SCORE, None)
         if missing := [name for name in shapes if name not in stored]:
@@ -134,7 +179,17 @@ class Checkpoint:
         return reference
 
     def tensor(self, name: str) -> torch.Tensor:
-        return _read(self.files[name], name)
+        stored = _read(self.files[name], name)
+        return self._with_own_rows(stored) if self.stored_vocabulary and name in (EMBEDDING, HEAD) else stored
+
+    def _with_own_rows(self, stored: torch.Tensor) -> torch.Tensor:
+        """A new token is drawn from the others' spread. At their mean, its logit could never be the highest."""
+        rows = torch.zeros(self.config.vocab_size, stored.shape[1], dtype=stored.dtype)
+        rows[: len(stored)] = stored[: len(rows)]
+        sampled = stored[:: -(-len(stored) // SPREAD_ROWS)].double().numpy()
+        for token in self.added.values():
+            rows[token] = torch.from_numpy(np.random.default_rng(token).normal(sampled.mean(0), sampled.std(0)))
+        return rows
 
     def fingerprint(self) -> str:
         """Of a few rows from all through the weights: enough to tell a model from its retrained self, at any size."""
@@ -165,6 +220,11 @@ class Checkpoint:
                 except EntryNotFoundError:
                     pass
         raise UserError(f"model {self.name} has no {file}; only safetensors weights are read, never pickled ones")
+
+
+def stored_scoring(config: PreTrainedConfig, name: str) -> Scoring | None:
+    with reading(f"{SCORING} in the config of {name}"):
+        return Scoring.model_validate(getattr(config, SCORING)) if hasattr(config, SCORING) else None
 
 
 def _read(path: Path, name: str) -> Any:

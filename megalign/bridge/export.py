@@ -15,7 +15,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from megalign.bridge.adapters import Adapters
-from megalign.bridge.checkpoint import INDEX, WEIGHTS, Checkpoint
+from megalign.bridge.checkpoint import GENERATION, INDEX, SCORING, WEIGHTS, Checkpoint
 from megalign.platform.disk import publish
 
 SHARD_BYTES = 2 * 2**30
@@ -46,10 +46,19 @@ def describe(source: Checkpoint, dtype: torch.dtype) -> dict[str, bytes]:
     """All of a model's files but its weights."""
     config = copy.deepcopy(source.config)
     config.dtype = dtype
+    vars(config).pop(SCORING, None)
+    if source.scoring:
+        config.architectures = [config.architectures[0].replace("ForCausalLM", "ForSequenceClassification")]
+        config.num_labels = 1
+        setattr(config, SCORING, source.scoring.model_dump())
     with tempfile.TemporaryDirectory(prefix="megalign-") as name:
         config.save_pretrained(folder := Path(name))
-        if (generation := source.folder / "generation_config.json").is_file():
-            shutil.copyfile(generation, folder / generation.name)
+        if (generation := source.folder / GENERATION).is_file():
+            shutil.copyfile(generation, folder / GENERATION)
+        if source.end_of_turn is not None:
+            own = json.loads(generation.read_bytes()) if generation.is_file() else {}
+            own |= {"eos_token_id": source.stop_tokens(), "_from_model_config": False}
+            (folder / GENERATION).write_text(json.dumps(own, indent=2), encoding="utf-8")
         if source.has_tokenizer():
             source.tokenizer().save_pretrained(folder)
         return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}

@@ -69,8 +69,12 @@ class Model:
             finish_embedding(chunk.embedding.word_embeddings, self.checkpoint.architecture, recompute)
         if chunk.post_process and self.checkpoint.scalar:
             width, dtype = self.config.hidden_size, self.config.params_dtype
-            chunk.output_layer = torch.nn.Linear(width, 1, bias=False, device=device(), dtype=dtype)
-            vars(chunk.output_layer.weight)["sum_gradients_across_tp_domain"] = True
+            head = torch.nn.Linear(width, 1, bias=False, device=device(), dtype=dtype)
+            vars(head.weight)["sum_gradients_across_tp_domain"] = True
+            if self.checkpoint.architecture.writes:
+                chunk.output_layer.score = head
+            else:
+                chunk.output_layer = head
         if self.adapters:
             add_adapters(chunk, self.adapters)
         for module in chunk.modules():

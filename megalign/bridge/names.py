@@ -68,7 +68,8 @@ def registry(model: Architecture) -> MegatronMappingRegistry:
     head = EMBEDDING if model.tie_word_embeddings else HEAD
     mappings = [
         AutoMapping("embedding.word_embeddings.weight", EMBEDDING),
-        ReplicatedMapping("output_layer.weight", SCORE) if model.scalar else AutoMapping("output_layer.weight", head),
+        AutoMapping("output_layer.weight", head) if model.writes else ReplicatedMapping("output_layer.weight", SCORE),
+        *[ReplicatedMapping("output_layer.score.weight", SCORE)] * (model.scalar and model.writes),
         ReplicatedMapping("decoder.final_layernorm.weight", "model.norm.weight"),
     ]
     for kind, ours, *theirs in _candidates(model):

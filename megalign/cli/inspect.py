@@ -1,4 +1,5 @@
 import json
+from collections.abc import Iterator
 from itertools import groupby
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -9,6 +10,10 @@ from megalign.cli.arguments import Overrides, Source
 if TYPE_CHECKING:
     from megalign.data.dataset import Dataset
     from megalign.data.sample import Sample
+    from megalign.training.settings import Run
+
+BINS, BAR = 8, 30
+MEASURED_STEPS = 50
 
 
 def inspect(
@@ -22,27 +27,29 @@ def inspect(
 
     run = load_run(source, overrides or [])
 
-    from megalign.bridge.checkpoint import Checkpoint
     from megalign.platform import ranks
+    from megalign.training.models import open_trained
     from megalign.training.sources import load_data
 
-    checkpoint = Checkpoint.open(run.model, run.trust_remote_code)
+    checkpoint = open_trained(run, run.model)
     data = load_data(run, checkpoint)
     train = data.train
     if ranks.rank() != 0:
         return
     if as_json:
-        for row, group in zip(train.rows, train.groups, strict=True):
+        for row, group in zip(train.rows(), train, strict=True):
             for sample in group:
                 print(json.dumps({"row": row, "tokens": sample.tokens.tolist(), "mask": (sample.mask * 1).tolist()}))
         return
     tokenizer = checkpoint.tokenizer()
-    for row, group in zip(train.rows[:rows], train.groups, strict=False):
+    for row, group in zip(train.rows(), train[:rows], strict=False):
         for number, sample in enumerate(group, 1):
-            typer.secho(f"row {row}, sample {number}: {len(sample.tokens)} tokens, {sample.scored} «scored»", bold=True)
+            values = "".join(f", {name} {value:g}" for name, value in sample.values.items())
+            heading = f"row {row}, sample {number}: {len(sample.tokens)} tokens, {sample.scored} «scored»{values}"
+            typer.secho(heading, bold=True)
             typer.echo(_marked(sample, tokenizer) + "\n")
     for name, dataset in data.named().items():
-        print(f"{name}: {dataset.summary()}\n  {_counts(dataset, run.train.share_prefixes)}")
+        print(f"{name}: {dataset.summary()}", *_details(dataset, run), sep="\n  ")
 
 
 def _marked(sample: "Sample", tokenizer: Any) -> str:
@@ -55,15 +62,39 @@ def _marked(sample: "Sample", tokenizer: Any) -> str:
     return "".join(parts)
 
 
-def _counts(dataset: "Dataset", share: bool) -> str:
-    from megalign.data.sample import samples_of
-    from megalign.engine.tree import walk
+def _details(dataset: "Dataset", run: "Run") -> Iterator[str]:
+    import numpy as np
 
-    samples = samples_of(dataset.groups)
-    lengths = sorted(len(sample.tokens) for sample in samples)
-    shared = sum(shared for group in dataset.groups for _, shared in walk(group, share))
+    for note, place in dataset.tally.firsts.items() if dataset.tells_drops else []:
+        yield f"{note}{' left out' * (note in dataset.tally.unwritten)}: first at {place}"
+    lengths = dataset.lengths()
+    least, most = int(lengths.min()), int(lengths.max())
+    spread = f"lengths {least:,} to {most:,}, median {np.median(lengths):,.0f}"
+    yield f"{lengths.sum():,} tokens in {len(lengths):,} samples; {spread}"
+    width = -(-(most - least + 1) // BINS)
+    counts = np.bincount((lengths - least) // width)
+    for start, count in zip(range(least, most + 1, width), counts, strict=True):
+        yield f"{start:>9,} to {start + width - 1:<9,} {'#' * -(-BAR * count // counts.max()):{BAR}} {count:,}"
+    if not run.online:
+        yield _sharing(dataset, run)
+
+
+def _sharing(dataset: "Dataset", run: "Run") -> str:
+    """By packing the first steps as one replica would."""
+    from megalign.data.sample import samples_of
+    from megalign.engine.packing import Packer
+    from megalign.engine.tree import build_tree
+
+    order, share = dataset.order(run.train.batch_size, run.data.shuffle, run.seed), run.train.share_prefixes
+    steps, tokens, scored, computed = min(MEASURED_STEPS, order.steps_per_epoch), 0, 0, 0
+    for step in range(1, steps + 1):
+        groups = [dataset[index] for index in order.batch(step)]
+        for indices in Packer(run.train.microbatch_tokens, share).deal(groups)[0]:
+            samples = samples_of([groups[index] for index in indices])
+            tokens += sum(len(sample.tokens) for sample in samples)
+            scored += sum(sample.scored for sample in samples)
+            computed += len(build_tree(samples, share, 1).tokens)
     return (
-        f"{sum(lengths):,} tokens, {sum(sample.scored for sample in samples):,} scored, "
-        f"{shared:,} shared within a row; lengths {lengths[0]:,} to {lengths[-1]:,}, "
-        f"median {lengths[len(lengths) // 2]:,}"
+        f"the first {steps} batches have {tokens:,} tokens, {scored:,} scored; "
+        f"sharing prefixes saves {1 - computed / tokens:.0%}, so {computed:,} are computed"
     )

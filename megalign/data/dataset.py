@@ -1,116 +1,141 @@
 """From the `data` settings to the groups that a run trains and evaluates on."""
 
-from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from hashlib import sha256
+from typing import Any, overload
 
 import numpy as np
+from numpy.typing import NDArray
 
-from megalign.data.chat import ChatEncoder
-from megalign.data.files import Place
-from megalign.data.records import Record, read_records
-from megalign.data.sample import Group, Sample, samples_of
-from megalign.data.settings import Data
+from megalign.data.cache import tokenised
+from megalign.data.groups import Grouper
+from megalign.data.order import Order
+from megalign.data.origins import INLINE, Inline, find_origin
+from megalign.data.sample import Group
+from megalign.data.settings import Part
+from megalign.data.store import Store, Tally
 from megalign.errors import UserError
 
-INLINE = "data.prompts"
-"""Stands for a path where the rows are in the settings."""
+BLOCK = 2**16
 
 
-@dataclass(frozen=True)
-class Dataset:
+@dataclass(frozen=True, eq=False)
+class Dataset(Sequence[Group]):
+    """A group is read from its store when it is asked for."""
+
     path: str
-    formats: list[str]
-    rows: list[int]
-    """Of each group, its row in the file: from 0, and not counting blank lines."""
-    groups: list[Group]
-    dropped: Counter[str]
-    """Rows left out, by reason."""
+    stores: list[Store]
+    picks: list[NDArray[np.int64]]
+    """For each store, which of its groups are in the set."""
+    weights: list[float] | None = None
+    tells_drops: bool = True
 
-    def take(self, indices: list[int]) -> "Dataset":
-        return replace(self, rows=[self.rows[i] for i in indices], groups=[self.groups[i] for i in indices])
+    def __len__(self) -> int:
+        return sum(self.sizes)
+
+    @overload
+    def __getitem__(self, index: int) -> Group: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[Group]: ...
+    def __getitem__(self, index: int | slice) -> Any:
+        if isinstance(index, slice):
+            return [self[each] for each in range(len(self))[index]]
+        index = range(len(self))[index]
+        for store, picks in zip(self.stores, self.picks, strict=True):
+            if index < len(picks):
+                return store.group(picks[index])
+            index -= len(picks)
+
+    @cached_property
+    def sizes(self) -> list[int]:
+        return list(map(len, self.picks))
+
+    @cached_property
+    def tally(self) -> Tally:
+        """Of the whole files."""
+        tally = Tally()
+        for store in self.stores:
+            tally.add(store.tally)
+        return tally
+
+    def rows(self) -> Iterator[int]:
+        """Of each group, its row: from 0, through all the files, and not counting blank lines."""
+        before = 0
+        for store, picks in zip(self.stores, self.picks, strict=True):
+            yield from map(int, store.columns["rows"][picks] + before)
+            before += store.tally.rows
+
+    def lengths(self) -> NDArray[np.int64]:
+        """Of each sample."""
+        return np.concatenate([_between(store.columns["sample_starts"], some) for store, some in self._samples()])
+
+    def largest(self) -> Group:
+        """The group with the most tokens."""
+        tokens = [
+            _between(store.columns["sample_starts"][store.columns["group_starts"]], picks)
+            for store, picks in zip(self.stores, self.picks, strict=True)
+        ]
+        return self[int(np.concatenate(tokens).argmax())]
+
+    def order(self, batch_size: int, shuffle: bool, seed: int) -> Order:
+        mix = tuple(zip(self.sizes, self.weights, strict=True)) if self.weights else ()
+        return Order(len(self), batch_size, shuffle, seed, mix)
+
+    def take(self, kept: NDArray[np.bool_]) -> "Dataset":
+        parts = np.split(kept, np.cumsum(self.sizes)[:-1])
+        return replace(self, picks=[picks[part] for picks, part in zip(self.picks, parts, strict=True)])
 
     def fingerprint(self) -> str:
         """Of the tokens, so a file that was only saved again keeps it, and another chat template changes it."""
-        return sha256(b"".join(sample.digest() for sample in samples_of(self.groups))).hexdigest()
+        digest = sha256()
+        for store, samples in self._samples():
+            digest.update(store.columns["digests"][samples].tobytes())
+        return digest.hexdigest()
 
     def summary(self) -> str:
-        kept = f"{len(self.groups):,} rows of {self.path} ({', '.join(self.formats)})"
-        return ", ".join([kept, *_reasons(self.dropped)])
+        kept = f"{len(self):,} rows of {self.path} ({', '.join(sorted(self.tally.formats))})"
+        return ", ".join([kept, *(_notes(self.tally) if self.tells_drops else [])])
+
+    def _samples(self) -> Iterator[tuple[Store, NDArray[np.int64]]]:
+        for store, picks in zip(self.stores, self.picks, strict=True):
+            yield from (
+                (store, store.samples_in(picks[start : start + BLOCK])) for start in range(0, len(picks), BLOCK)
+            )
 
 
-def _reasons(dropped: Counter[str]) -> list[str]:
-    return [f"{count:,} dropped ({reason})" for reason, count in dropped.items()]
+def _between(starts: NDArray[np.int64], indices: NDArray[np.int64]) -> NDArray[np.int64]:
+    return starts[indices + 1] - starts[indices]
 
 
-@dataclass(frozen=True)
-class Loader:
-    settings: Data
-    encoder: ChatEncoder
-    pairs: bool
-    """Whether the method trains on preference pairs, or on single answers."""
-    max_length: int
-    vocabulary: int
+def _notes(tally: Tally) -> list[str]:
+    return [f"{count:,} dropped ({reason})" for reason, count in tally.dropped.items()] + [
+        f"{count:,} with {kind} that the chat template leaves out" for kind, count in tally.unwritten.items()
+    ]
 
-    def load(self, seed: int, path: str | None = None) -> tuple[Dataset, dict[str, Dataset]]:
-        """The training set (`path` outranks the settings), and the evaluation sets by the prefix of their metrics."""
-        train, wanted = self.read(path or self.settings.train or INLINE), self.settings.eval
-        if isinstance(wanted, float):
-            held = max(1, round(wanted * len(train.groups)))
-            if held >= len(train.groups):
-                raise UserError(f"data.eval={wanted} leaves none of the {len(train.groups)} rows to train on")
-            order = np.random.default_rng(seed).permutation(len(train.groups)).tolist()
-            held_out = replace(train.take(sorted(order[:held])), dropped=Counter())
-            return train.take(sorted(order[held:])), {"eval": held_out}
-        if isinstance(wanted, str):
-            return train, {"eval": self.read(wanted)}
-        return train, {f"eval/{name}": self.read(path) for name, path in (wanted or {}).items()}
 
-    def read(self, path: str) -> Dataset:
-        formats, rows, groups, dropped = set(), [], list[Group](), Counter[str]()
-        for row, (format, group) in enumerate(self._groups(path)):
-            formats.add(format)
-            if isinstance(group, str):
-                dropped[group] += 1
-            else:
-                rows.append(row)
-                groups.append(group)
-        if not groups:
-            raise UserError(f"{path} has no usable row: {', '.join(_reasons(dropped)) or 'it is empty'}")
-        return Dataset(path, sorted(formats), rows, groups, dropped)
+def load_sets(grouper: Grouper, seed: int, path: str | None = None) -> tuple[Dataset, dict[str, Dataset]]:
+    """The training set (`path` outranks the settings), and the evaluation sets by the prefix of their metrics."""
+    train, wanted = read_set(grouper, path or grouper.settings.train or INLINE, "train"), grouper.settings.eval
+    if isinstance(wanted, float):
+        held = max(1, round(wanted * len(train)))
+        if held >= len(train):
+            raise UserError(f"data.eval={wanted} leaves none of the {len(train)} rows to train on")
+        is_held = np.zeros(len(train), bool)
+        is_held[np.random.default_rng(seed).permutation(len(train))[:held]] = True
+        return train.take(~is_held), {"eval": replace(train.take(is_held), tells_drops=False)}
+    if isinstance(wanted, str):
+        return train, {"eval": read_set(grouper, wanted)}
+    return train, {f"eval/{name}": read_set(grouper, path) for name, path in (wanted or {}).items()}
 
-    def _groups(self, path: str) -> Iterator[tuple[str, Group | str]]:
-        """Each row's format, and its group or the reason to drop it."""
-        for record in read_records(path, self.settings.format):
-            yield record.format, self._fit(self._encode(record))
 
-    def _check_ids(self, samples: Group, place: Place) -> None:
-        if (token := max(sample.tokens.max() for sample in samples)) >= self.vocabulary:
-            raise place.error(f"the tokenizer gives id {token}, but the model has {self.vocabulary} tokens")
-
-    def _encode(self, record: Record) -> list[Sample]:
-        if self.pairs != (record.format == "preference"):
-            needed = "a chosen and a rejected answer" if self.pairs else "one answer"
-            raise record.place.error(f"this method needs {needed} a row, but the row is in the {record.format} format")
-        try:
-            samples = [self.encoder.encode(record.prompt, answer, record.tools) for answer in record.answers]
-        except ValueError as error:
-            raise record.place.error(error) from error
-        self._check_ids(samples, record.place)
-        return samples
-
-    def _fit(self, samples: list[Sample]) -> list[Sample] | str:
-        """The group within the length limit, or the reason to drop it."""
-        limit = self.max_length
-        if not all(sample.scored for sample in samples):
-            return "nothing to score"
-        if any(len(sample.tokens) > limit for sample in samples):
-            if self.settings.overlong == "drop":
-                return f"longer than data.max_length={limit}"
-            samples = [Sample(sample.tokens[:limit], sample.mask[:limit]) for sample in samples]
-            if not all(sample.scored for sample in samples):
-                return f"the prompt fills data.max_length={limit}"
-        if self.pairs and np.array_equal(samples[0].tokens, samples[1].tokens):
-            return "identical answers"
-        return samples
+def read_set(grouper: Grouper, source: str | list[Part], default_split: str | None = None) -> Dataset:
+    parts, stores = [Part(path=source)] if isinstance(source, str) else source, []
+    for part in parts:
+        inline = grouper.settings.model_dump(mode="json")["prompts"] if part.path == INLINE else None
+        stores.append(store := tokenised(Inline(inline) if inline else find_origin(part.path, default_split), grouper))
+        if not len(store):
+            raise UserError(f"{part.path} has no usable row: {', '.join(_notes(store.tally)) or 'it is empty'}")
+    picks, weights = [np.arange(len(store)) for store in stores], [part.weight for part in parts if part.weight]
+    return Dataset(" + ".join(part.path for part in parts), stores, picks, weights or None)

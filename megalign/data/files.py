@@ -1,62 +1,80 @@
-"""Read the rows of a JSON Lines file."""
+"""Read the rows of one file, of whichever kind its first bytes say."""
 
+import gzip
 import io
 import json
-import re
-from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import partial
+import zlib
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from megalign.errors import UserError
+from megalign.data.csv_rows import csv_rows
+from megalign.data.json_rows import json_rows
+from megalign.data.place import Place, Row, is_too_deep
+from megalign.errors import UserError, first_line
 
-MAX_ROW_CHARACTERS = 2**24
-SURROGATE = re.compile("[\ud800-\udfff]")
-
-
-@dataclass(frozen=True)
-class Place:
-    path: str
-    line: int
-    unit: str = "line"
-
-    def __str__(self) -> str:
-        return f"{self.path}, {self.unit} {self.line}"
-
-    def error(self, problem: object) -> UserError:
-        return UserError(f"{self}: {problem}")
+TABLES = (".csv", ".tsv")
+SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet", *TABLES)
+OTHER_KINDS = {b"PK\x03\x04": "a zip archive or a spreadsheet", b"\x28\xb5\x2f\xfd": "compressed with zstd"}
+TABLE_BATCH = 256
 
 
-def read_rows(path: str) -> Iterator[tuple[Place, dict[str, Any]]]:
-    """Blank lines are skipped. UTF-8, UTF-16 and UTF-32 are told apart by their first bytes."""
+def suffix_of(path: str) -> str:
+    return Path(path.lower().removesuffix(".gz")).suffix
+
+
+@contextmanager
+def reading_file(path: str) -> Iterator[None]:
     try:
-        with Path(path).expanduser().open("rb") as raw:
-            encoding = json.detect_encoding(raw.peek(4)[:4])
-            # A bad byte becomes a surrogate, so that it is reported on its own line, not where its block began.
-            file = io.TextIOWrapper(raw, encoding, errors="surrogateescape")
-            for number, line in enumerate(iter(partial(file.readline, MAX_ROW_CHARACTERS + 1), ""), 1):
-                place = Place(path, number)
-                if len(line) > MAX_ROW_CHARACTERS:
-                    raise place.error(f"a row may have at most {MAX_ROW_CHARACTERS:,} characters")
-                # Files that were joined end to end have a byte-order mark at each seam.
-                if text := line.lstrip("\ufeff").rstrip("\x1a \t\n").strip():
-                    yield place, _parse(place, text)
-    except OSError as error:
-        raise UserError(f"cannot read {path}: {error.strerror}") from error
-    except UnicodeError as error:
-        raise UserError(f"cannot read {path}: {error}") from error
+        yield
+    except (OSError, UnicodeError, EOFError, zlib.error) as error:
+        raise UserError(f"cannot read {path}: {getattr(error, 'strerror', None) or first_line(error)}") from error
 
 
-def _parse(place: Place, text: str) -> dict[str, Any]:
-    if SURROGATE.search(text):
-        raise place.error("this is not UTF-8 text; save the file as UTF-8")
+def read_rows(path: str, known: Collection[str] = ()) -> Iterator[tuple[Place, Row]]:
+    """`known` has the field names that mark a table's header."""
+    with reading_file(path), Path(path).expanduser().open("rb") as stored:
+        raw: Any = gzip.GzipFile(fileobj=stored) if stored.peek(2)[:2] == b"\x1f\x8b" else stored
+        start = raw.peek(1024)[:1024]
+        if kind := OTHER_KINDS.get(start[:4]):
+            raise UserError(f"{path} is {kind}; save it as JSON Lines, JSON, CSV or Parquet, plain or with gzip")
+        if start[:4] == b"PAR1":
+            yield from _parquet_rows(raw, path)
+            return
+        encoding = json.detect_encoding(start[:4])
+        opening = start.decode(encoding, "ignore").lstrip()
+        # A bad byte becomes a surrogate, so that it is reported on its own line, not where its block began.
+        file = io.TextIOWrapper(raw, encoding, errors="surrogateescape")
+        if opening.startswith(("{", "[")) or suffix_of(path) in (".jsonl", ".ndjson", ".json"):
+            yield from json_rows(file, path)
+        else:
+            yield from csv_rows(file, path, known)
+
+
+def _parquet_rows(file: Any, path: str) -> Iterator[tuple[Place, Row]]:
+    import pyarrow
+    from pyarrow.parquet import ParquetFile
+
     try:
-        row = json.loads(text, strict=False)
-    except json.JSONDecodeError as error:
-        raise place.error(f"not JSON Lines, one object a line ({error.msg}, column {error.colno})") from error
-    except (RecursionError, ValueError) as error:
-        raise place.error("the row is nested too deeply, or holds a number that is too long") from error
-    if not isinstance(row, dict):
-        raise place.error(f"not JSON Lines, one object a line (found a {type(row).__name__})")
-    return row
+        yield from arrow_rows(ParquetFile(file).iter_batches(TABLE_BATCH), path)
+    except pyarrow.ArrowException as error:
+        raise UserError(f"cannot read {path}: {first_line(error)}") from error
+
+
+def arrow_rows(batches: Iterable[Any], path: str) -> Iterator[tuple[Place, Row]]:
+    """As JSON would have them. Arrow gives each object the keys of all the others too, so nulls are left out."""
+    for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
+        place = Place(path, number, "row")
+        if is_too_deep(row):
+            raise place.too_deep()
+        place.check_size(len(text := json.dumps(row, default=_as_text, ensure_ascii=False)))
+        yield place, json.loads(text, object_pairs_hook=_without_nulls)
+
+
+def _as_text(value: object) -> str:
+    return value.decode(errors="surrogateescape") if isinstance(value, bytes) else str(value)
+
+
+def _without_nulls(pairs: list[tuple[str, Any]]) -> Row:
+    return {key: value for key, value in pairs if value is not None}

@@ -1,26 +1,37 @@
 """The rows of an online method: chats that are still to be answered."""
 
 import json
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from hashlib import blake2b
-from typing import Any, cast
+from typing import Any, Self, cast
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from megalign.data.dataset import INLINE, Loader
-from megalign.data.files import Place, read_rows
-from megalign.data.records import Message, read_prompt
+from megalign.data.fields import Message
+from megalign.data.place import Place, Row
 from megalign.data.sample import Group, Sample
 
 
 class Prompt(Sample):
-    """A sample with nothing to score, and all that a reward may ask about its row."""
+    """A sample with nothing to score, and all that a reward may ask about its row. Two of one row are equal."""
 
     chat: list[Message]
     tools: list[Any] | None
-    row: dict[str, Any]
+    row: Row
     place: Place
+
+    @classmethod
+    def of(cls, tokens: Any, chat: list[Message], tools: list[Any] | None, row: Row, place: Place) -> Self:
+        prompt = cls(tokens, np.zeros(len(tokens)))
+        vars(prompt).update(chat=chat, tools=tools, row=row, place=place)
+        return prompt
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Prompt) and self.place == other.place
+
+    def __hash__(self) -> int:
+        return hash(self.place)
 
     @property
     def text(self) -> str:
@@ -31,30 +42,11 @@ class Prompt(Sample):
         """Of the whole row too, since a reward reads it."""
         return blake2b(super().digest() + json.dumps(self.row, sort_keys=True).encode(), digest_size=16).digest()
 
-    def answered(self, tokens: Sequence[int], **values: Any) -> Sample:
-        mask = np.arange(len(self.tokens) + len(tokens)) >= len(self.tokens)
+    def answered(self, tokens: Sequence[int], scored: ArrayLike = True, **values: Any) -> Sample:
+        """`scored` is false at the tokens that the model did not write."""
+        mask = np.concatenate([self.mask, np.broadcast_to(scored, len(tokens))])
         return Sample(np.concatenate([self.tokens, tokens]), mask, values)
 
 
 def prompts_of(groups: Sequence[Group]) -> list[Prompt]:
     return [cast(Prompt, prompt) for (prompt,) in groups]
-
-
-@dataclass(frozen=True)
-class PromptLoader(Loader):
-    def _groups(self, path: str) -> Iterator[tuple[str, Group | str]]:
-        for place, row in self._inline() if path == INLINE and self.settings.prompts else read_rows(path):
-            try:
-                chat, tools = read_prompt(row, self.settings.format)
-                tokens = self.encoder.open_turn(chat, tools)
-            except ValueError as error:
-                raise place.error(error) from error
-            prompt = Prompt(tokens, np.zeros(len(tokens)))
-            vars(prompt).update(chat=chat, tools=tools, row=row, place=place)
-            self._check_ids([prompt], place)
-            fits = len(tokens) <= self.max_length
-            yield "prompts", [prompt] if fits else f"longer than data.max_length={self.max_length}"
-
-    def _inline(self) -> Iterator[tuple[Place, dict[str, Any]]]:
-        for number, row in enumerate(self.settings.model_dump(mode="json")["prompts"], 1):
-            yield Place(INLINE, number, "item"), {"prompt": row} if isinstance(row, str) else row

@@ -2,11 +2,37 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, field_validator
+from pydantic import Field, PositiveFloat, field_validator, model_validator
 
+from megalign.errors import nearest
 from megalign.settings import Settings, one_or_many
 
-Format = Literal["messages", "alpaca", "completion", "preference"]
+Format = Literal[
+    "messages",
+    "alpaca",
+    "completion",
+    "preference",
+    "openai_preference",
+    "nemo_preference",
+    "tara",
+    "ranked",
+    "responses",
+    "sharegpt",
+    "dolly",
+    "response",
+    "question",
+    "text2text",
+    "text",
+]
+Need = Literal["answer", "pair", "ranking", "rating", "verdict", "anything", "prompt"]
+"""What a method takes from a row."""
+
+FIELDS = {
+    *("prompt", "messages", "conversations", "instruction", "input", "context", "history", "question", "problem"),
+    *("completion", "output", "response", "answer", "text", "reasoning_content", "system", "tools"),
+    *("chosen", "rejected", "chosen_response", "rejected_response", "preferred_output", "non_preferred_output"),
+    *("pos_answer", "neg_answer", "ranked", "responses", "scores", "label", "preference", "score", "margin"),
+}
 
 # What `apply_chat_template` would take for itself, instead of handing it to the template.
 RESERVED = {
@@ -21,13 +47,44 @@ RESERVED = {
 }
 
 
+class Part(Settings):
+    """Of a mix."""
+
+    path: str = Field(min_length=1)
+    weight: PositiveFloat | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_a_path(cls, value: Any) -> Any:
+        return value if isinstance(value, dict | Part) else {"path": value}
+
+
+class TraceFormat(Settings):
+    """How a tool-augmented reward model's text is laid out. An exported model keeps it."""
+
+    use_tools: bool = True
+    rationale: bool = True
+    eos: bool = True
+    added_tokens: bool = True
+
+
+class TraceSettings(TraceFormat):
+    learn_observations: bool = True
+    learn_good_answer: bool = False
+
+
 class Data(Settings):
-    train: str | None = Field(None, min_length=1)
+    train: Annotated[list[Part], Field(min_length=1)] | Annotated[str, Field(min_length=1)] | None = None
     prompts: Annotated[list[str | dict[str, Any]] | None, Field(min_length=1), one_or_many(str)] = None
     """In place of `train`, for an online method: texts, or whole rows."""
     eval: float | str | dict[str, str] | None = None
     """A file, files by name, or the fraction of `train` to hold out."""
     format: Format | None = None
+    columns: dict[str, str] = {}
+    """For a field of a format, the row's own that holds it."""
+    turns: Literal["all", "last"] = "all"
+    chat_template: str | None = Field(None, min_length=1)
+    cache: str | None = Field(None, min_length=1)
     max_length: Annotated[int, Field(ge=2)] | None = None
     overlong: Literal["drop", "truncate"] = "drop"
     shuffle: bool = True
@@ -43,6 +100,22 @@ class Data(Settings):
         if not 0 < fraction < 1:
             raise ValueError("a fraction to hold out lies between 0 and 1")
         return fraction
+
+    @field_validator("train")
+    @classmethod
+    def _all_weighted_or_none(cls, value: Any) -> Any:
+        if isinstance(value, list) and len({part.weight is None for part in value}) > 1:
+            raise ValueError("give every part of a mix a weight, or none")
+        return value
+
+    @field_validator("columns")
+    @classmethod
+    def _known_fields(cls, value: dict[str, str]) -> dict[str, str]:
+        for name in value.keys() - FIELDS:
+            raise ValueError(
+                f"{name} is no field of a format; the nearest is {nearest(name, FIELDS)}, as in prompt=COLUMN"
+            )
+        return value
 
     @field_validator("template_kwargs")
     @classmethod

@@ -18,11 +18,16 @@ class Totals:
     tokens: int
     samples: int
     groups: int
+    first_tokens: int
+    """The scored tokens of each group's first sample."""
 
     @classmethod
     def of(cls, groups: Sequence[Group]) -> "Totals":
-        samples = samples_of(groups)
-        return cls(sum(sample.scored for sample in samples), len(samples), len(groups))
+        tokens = samples = first = 0
+        for group in groups:
+            tokens += sum(sample.scored for sample in group)
+            samples, first = samples + len(group), first + group[0].scored
+        return cls(tokens, samples, len(groups), first)
 
 
 class Batch:
@@ -33,11 +38,13 @@ class Batch:
 
     def __init__(self, groups: Sequence[Group], totals: Totals, device: torch.device) -> None:
         self._samples = samples_of(groups)
-        self._groups = len(groups)
+        self.group_count = len(groups)
         self._totals = totals
         counts = [sample.scored for sample in self._samples]
         self.mask = (torch.arange(max(counts)) < torch.tensor(counts)[:, None]).to(device)
         """[samples, scored tokens]: False at the padding."""
+        self.groups = torch.tensor([number for number, group in enumerate(groups) for _ in group], device=device)
+        """[samples]: the place of each one's group in the microbatch."""
 
     def __getitem__(self, name: str) -> Tensor:
         """A value of each sample: [samples], or [samples, scored tokens] with zeros as padding."""
@@ -52,6 +59,12 @@ class Batch:
         _expect("token_mean", values, self.mask.shape)
         return values.where(self.mask, 0).sum() / max(1, self._totals.tokens)
 
+    def first_token_mean(self, values: Tensor) -> Tensor:
+        """As `token_mean`, over each group's first sample alone: the chosen answer of a pair."""
+        _expect("first_token_mean", values, self.mask.shape)
+        is_first = self.groups.diff(prepend=self.groups[:1] - 1) > 0
+        return values.where(self.mask & is_first[:, None], 0).sum() / max(1, self._totals.first_tokens)
+
     def sample_mean(self, values: Tensor) -> Tensor:
         """`values` is [samples]."""
         _expect("sample_mean", values, (len(self._samples),))
@@ -59,7 +72,7 @@ class Batch:
 
     def group_mean(self, values: Tensor) -> Tensor:
         """`values` is [groups]."""
-        _expect("group_mean", values, (self._groups,))
+        _expect("group_mean", values, (self.group_count,))
         return values.sum() / self._totals.groups
 
 

@@ -5,7 +5,7 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -22,11 +22,11 @@ from megalign.data.sample import Group, samples_of
 from megalign.engine import state
 from megalign.engine.batch import Batch, Totals
 from megalign.engine.head import Softmax
-from megalign.engine.loss import LossFunction, Outputs
+from megalign.engine.loss import LossFunction, Outputs, Teacher
 from megalign.engine.optimizer import Optimizer
 from megalign.engine.packing import Packer
 from megalign.engine.reference import ReferenceWeights
-from megalign.engine.schedule import Schedule
+from megalign.engine.schedule import Question, Schedule
 from megalign.engine.settings import MICROBATCH_TOKENS, Moe, Optim, Precision
 from megalign.engine.storage import Snapshot
 from megalign.errors import NonFiniteError, UserError
@@ -101,10 +101,11 @@ class Engine:
         weights: Literal["current", "reference"] = "current",
         temperature: float = 1.0,
         entropy: bool = False,
+        teacher: Teacher | None = None,
     ) -> list[Outputs]:
         """The outputs of each sample, on the CPU and in the caller's order, without gradients."""
         self._check(groups)
-        softmax = self._softmax(temperature, entropy)
+        question = self._question(temperature, entropy, teacher)
         if weights not in ("current", "reference"):
             raise UserError(f"weights is 'current' or 'reference', not {weights!r}")
 
@@ -114,35 +115,52 @@ class Engine:
         # An overlapped gather that ended during the pass would land in the reference's weights.
         self._settle()
         with self._reference.in_use() if weights == "reference" else nullcontext():
-            reports = self._schedule.run(self._model.chunks, groups, softmax, finish, backward=False).reports
+            reports = self._schedule.run(self._model.chunks, groups, question, finish, backward=False).reports
         outputs: list[list[Outputs]] = [[] for _ in groups]
         for indices, results in reports:
             owners = [(index, sample) for index in indices for sample in groups[index]]
             for row, (index, sample) in enumerate(owners):
-                own = {name: torch.tensor(result[row, : sample.scored]) for name, result in results.items()}
-                outputs[index].append(Outputs(**own))
+                own = {
+                    name: each[row, : sample.scored] if each.ndim > 1 else each[row] for name, each in results.items()
+                }
+                outputs[index].append(Outputs(**{name: torch.tensor(each) for name, each in own.items()}))
         return [output for group in outputs for output in group]
 
     def evaluate(
-        self, groups: Sequence[Group], loss: LossFunction, *, temperature: float = 1.0, entropy: bool = False
+        self,
+        groups: Sequence[Group],
+        loss: LossFunction,
+        *,
+        temperature: float = 1.0,
+        entropy: bool = False,
+        teacher: Teacher | None = None,
     ) -> dict[str, float]:
         """The metrics that `forward_backward` would give, without gradients."""
         self._check(groups)
-        return self._measure(groups, loss, Totals.of(groups), self._softmax(temperature, entropy), backward=False)
+        return self._measure(
+            groups, loss, Totals.of(groups), self._question(temperature, entropy, teacher), backward=False
+        )
 
     def forward_backward(
-        self, groups: Sequence[Group], loss: LossFunction, *, temperature: float = 1.0, entropy: bool = False
+        self,
+        groups: Sequence[Group],
+        loss: LossFunction,
+        *,
+        temperature: float = 1.0,
+        entropy: bool = False,
+        teacher: Teacher | None = None,
     ) -> dict[str, float]:
         """The gradients of one whole step. Returns `loss`, the loss's own metrics, `tokens` and `computed_tokens`."""
         self._check(groups)
         if self._has_gradients:
             raise UserError("forward_backward takes all the groups of a step: call step() before calling it again")
+        question = self._question(temperature, entropy, teacher)
         self._optimizer.zero_gradients()
         # Dropout is a function of the update. Ranks that hold the same activations must drop the same ones.
         parallel = self._blueprint.parallel
         place = ranks.rank() // (1 if parallel.sequence else parallel.tp)
         with seeded(self._blueprint.seed, self._optimizer.updates, place):
-            metrics = self._measure(groups, loss, Totals.of(groups), self._softmax(temperature, entropy), backward=True)
+            metrics = self._measure(groups, loss, Totals.of(groups), question, backward=True)
         if not math.isfinite(metrics["loss"]):
             raise NonFiniteError(f"the loss is {metrics['loss']}; the weights were not updated")
         self._has_gradients = True
@@ -184,7 +202,7 @@ class Engine:
     def _evaluate_part(
         self, groups: Sequence[Group], loss: LossFunction, whole: Totals, **outputs: Any
     ) -> dict[str, float]:
-        return self._measure(groups, loss, whole, self._softmax(**outputs), backward=False)
+        return self._measure(groups, loss, whole, self._question(**outputs), backward=False)
 
     def _snapshot(self) -> Snapshot:
         return state.snapshot(self._model, self._optimizer)
@@ -215,7 +233,7 @@ class Engine:
             self._optimizer.settle()
 
     def _measure(
-        self, groups: Sequence[Group], loss: LossFunction, totals: Totals, softmax: Softmax, backward: bool
+        self, groups: Sequence[Group], loss: LossFunction, totals: Totals, question: Question, backward: bool
     ) -> dict[str, float]:
         def finish(indices: list[int], out: Outputs) -> dict[str, Tensor]:
             result = loss(out, Batch([groups[index] for index in indices], totals, device()))
@@ -226,7 +244,7 @@ class Engine:
             layers = self._blueprint.checkpoint.architecture.layers
             balance = Balance(self._moe.aux_loss, tokens * sum(layer.sparse for layer in layers))
         chunks = self._optimizer.chunks if backward else self._model.chunks
-        done = self._schedule.run(chunks, groups, softmax, finish, backward, balance)
+        done = self._schedule.run(chunks, groups, question, finish, backward, balance)
         metrics: dict[str, float] = {}
         for _, shares in done.reports:
             for name, share in shares.items():
@@ -235,7 +253,15 @@ class Engine:
             metrics["aux_loss"] = done.aux_loss
         return metrics | {"tokens": tokens, "computed_tokens": done.computed_tokens}
 
-    def _softmax(self, temperature: float = 1.0, entropy: bool = False) -> Softmax:
+    def _question(self, temperature: float = 1.0, entropy: bool = False, teacher: Teacher | None = None) -> Question:
+        softmax = self._softmax(temperature, entropy)
+        if teacher is None:
+            return Question(softmax)
+        other = teacher.model
+        teach = partial(other._schedule.teach, other._model.chunks, other._softmax(temperature), teacher.reverse)
+        return Question(softmax, teach)
+
+    def _softmax(self, temperature: float, entropy: bool = False) -> Softmax:
         if not 0 < temperature < math.inf:
             raise UserError(f"temperature must be above 0, not {temperature}")
         model = self._blueprint.checkpoint.architecture

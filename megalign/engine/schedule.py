@@ -7,25 +7,23 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
 import megalign.platform.adapt  # noqa: F401
 from megalign.bridge.architecture import Architecture
-from megalign.bridge.layers import all_tokens
-from megalign.bridge.plan import Balance, Plan, Planner
+from megalign.bridge.plan import Balance, Planner
 from megalign.data.sample import Group, samples_of
-from megalign.engine.head import Softmax, TargetLogprobs, partial_values
+from megalign.engine.divergence import Lesson
+from megalign.engine.head import Softmax
 from megalign.engine.loss import Outputs
 from megalign.engine.packing import Packer
+from megalign.engine.readout import Readout, on_device
 from megalign.engine.tree import Tree, build_tree
 from megalign.platform import ranks
-from megalign.platform.device import device
 
-from megatron.core import parallel_state, tensor_parallel
+from megatron.core import parallel_state
 from megatron.core.pipeline_parallel import get_forward_backward_func
-from megatron.core.utils import ensure_params_ready
 
 Finish = Callable[[list[int], Outputs], dict[str, Tensor]]
 """From a microbatch's group indices and outputs, to the tensors to report of it. "loss" is the one to differentiate."""
@@ -40,6 +38,15 @@ class Pass:
     aux_loss: float
 
 
+@dataclass(frozen=True)
+class Question:
+    """What a call asks of the head."""
+
+    softmax: Softmax
+    teach: Callable[[list[Tree]], list[Lesson]] | None = None
+    """Runs a teacher on the same trees. Its hidden states then lie on the very ranks that need them."""
+
+
 class Schedule:
     def __init__(self, packer: Packer, planner: Planner, model: Architecture) -> None:
         self.packer = packer
@@ -50,52 +57,32 @@ class Schedule:
         self,
         chunks: list[Any],
         groups: Sequence[Group],
-        softmax: Softmax,
+        question: Question,
         finish: Finish,
         backward: bool,
         balance: Balance | None = None,
     ) -> Pass:
-        names = ["values"] if self.model.scalar else ["logprobs", "entropy"]
         microbatches = self.packer.deal(groups)[parallel_state.get_data_parallel_rank()]
         trees = [
             build_tree(samples_of([groups[index] for index in indices]), self.packer.share, self.planner.multiple)
             for indices in microbatches
         ]
+        lessons = dict(enumerate(question.teach(trees) if question.teach else []))
         finished: list[tuple[list[int], dict[str, Tensor]]] = []
 
-        def loss_step(indices: list[int], outputs: Tensor) -> tuple[Tensor, int, None]:
-            # Other ranks wait for this backward pass, so it has to reach the model even if the loss does not.
-            loss = outputs[:0].sum()
-            if indices:
-                results = finish(indices, Outputs(**dict(zip(names, outputs, strict=False))))
+        def read(number: int, readout: Readout, **given: Any) -> dict[str, Tensor]:
+            return readout(question.softmax, lessons.pop(number, None), **given)
+
+        def loss_of(number: int, outputs: dict[str, Tensor]) -> Tensor:
+            # Other ranks wait for this backward pass, so it has to reach every head even if the loss does not.
+            loss = torch.stack([output[:0].sum() for output in outputs.values()]).sum()
+            if indices := microbatches[number]:
+                results = finish(indices, Outputs(**outputs))
                 finished.append((indices, {name: result.detach() for name, result in results.items()}))
                 loss = loss + results.get("loss", 0)
-            return loss, 0, None
+            return loss
 
-        def forward_step(remaining: Iterator[tuple[list[int], Tree]], chunk: Any) -> tuple[Tensor, Any]:
-            indices, tree = next(remaining)
-            plan = self.planner(tree.segments, tree.uses, balance)
-            output = chunk(
-                input_ids=_on_device(tree.tokens[plan.places])[None],
-                position_ids=None,
-                attention_mask=None,
-                packed_seq_params=plan,
-                output_processor=partial(self._head, tree, plan, softmax),
-            )
-            return output, partial(loss_step, indices)
-
-        for chunk in chunks:
-            chunk.train(backward)
-        with torch.set_grad_enabled(backward):
-            get_forward_backward_func()(
-                forward_step_func=forward_step,
-                data_iterator=[zip(microbatches, trees, strict=True) for _ in chunks],
-                model=chunks,
-                num_microbatches=len(microbatches),
-                seq_length=self.packer.budget,
-                micro_batch_size=1,
-                forward_only=not backward,
-            )
+        self._pipe(chunks, trees, read, loss_of, backward, balance)
         # Results stay on the device until here, so that no microbatch waits for the one before.
         reports = [
             (indices, {name: result.float().cpu().numpy() for name, result in results.items()})
@@ -106,36 +93,47 @@ class Schedule:
         parts, counts, shares = zip(*ranks.gather((*own, float(sum(balance.shares)) if balance else 0.0)), strict=True)
         return Pass([report for part in parts for report in part], sum(counts), sum(shares))
 
-    def _head(
+    def teach(self, chunks: list[Any], softmax: Softmax, reverse: bool, trees: list[Tree]) -> list[Lesson]:
+        """One for each tree on the last stage, and none on the others."""
+        lessons = []
+
+        def keep(_: int, outputs: dict[str, Tensor]) -> Tensor:
+            lessons.append(Lesson(outputs["hidden"], outputs["weight"].detach(), softmax, reverse))
+            return outputs["hidden"].new_zeros(())
+
+        self._pipe(chunks, trees, lambda _, readout, **given: readout.for_a_student(**given), keep, backward=False)
+        return lessons
+
+    def _pipe(
         self,
-        tree: Tree,
-        plan: Plan,
-        softmax: Softmax,
-        hidden_states: Tensor,
-        output_layer: Any,
-        output_weight: Tensor | None,
-        config: Any,
-        **_: Any,
-    ) -> Tensor:
-        """From the last layer's [tokens, 1, width] to [kinds of output, samples, scored tokens]."""
-        group = self.planner.tp
-        hidden = all_tokens(hidden_states, config.sequence_parallel)
-        own = np.flatnonzero(np.isin(tree.sources, plan.places))
-        hidden = hidden.squeeze(1).index_select(0, _on_device(np.searchsorted(plan.places, tree.sources[own])))
-        weight = output_layer.weight if output_weight is None else output_weight
-        # The output layer is never called, so its hook never waits for an overlapped gather.
-        ensure_params_ready([weight])
-        if self.model.scalar:
-            outputs = tensor_parallel.reduce_from_tensor_model_parallel_region(partial_values(hidden, weight, group))
-        else:
-            outputs = TargetLogprobs.apply(hidden, weight, _on_device(tree.targets[own]), softmax, group)
-        if self.planner.cp.size() == 1:
-            return F.pad(outputs, (0, 1))[:, _on_device(tree.unpack)]
-        # Every rank computes the whole loss. Going back, this sum does nothing, so each keeps its own tokens' gradient.
-        everyone = outputs.new_zeros(len(outputs), len(tree.sources) + 1).index_copy(1, _on_device(own), outputs)
-        everyone = tensor_parallel.reduce_from_tensor_model_parallel_region(everyone, group=self.planner.cp)
-        return everyone[:, _on_device(tree.unpack)]
+        chunks: list[Any],
+        trees: list[Tree],
+        read: Callable[..., dict[str, Tensor]],
+        loss_of: Callable[[int, dict[str, Tensor]], Tensor],
+        backward: bool,
+        balance: Balance | None = None,
+    ) -> None:
+        def forward_step(remaining: Iterator[tuple[int, Tree]], chunk: Any) -> tuple[Any, Any]:
+            number, tree = next(remaining)
+            plan = self.planner(tree.segments, tree.uses, balance)
+            output = chunk(
+                input_ids=on_device(tree.tokens[plan.places])[None],
+                position_ids=None,
+                attention_mask=None,
+                packed_seq_params=plan,
+                output_processor=partial(read, number, Readout(self.model, self.planner, tree, plan.places)),
+            )
+            return output, lambda outputs: (loss_of(number, outputs), 0, None)
 
-
-def _on_device(array: Any) -> Tensor:
-    return torch.from_numpy(array).to(device())
+        for chunk in chunks:
+            chunk.train(backward)
+        with torch.set_grad_enabled(backward):
+            get_forward_backward_func()(
+                forward_step_func=forward_step,
+                data_iterator=[enumerate(trees) for _ in chunks],
+                model=chunks,
+                num_microbatches=len(trees),
+                seq_length=self.packer.budget,
+                micro_batch_size=1,
+                forward_only=not backward,
+            )

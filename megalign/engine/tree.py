@@ -15,6 +15,8 @@ class Tree:
     tokens: NDArray[np.int64]
     """[length]: the samples' segments, then the filler."""
     segments: list[Segment]
+    paths: list[NDArray[np.int64]]
+    """For each sample, the places of its tokens."""
     uses: NDArray[np.int64]
     """[length]: how many samples each token is a part of."""
     sources: NDArray[np.int64]
@@ -46,12 +48,12 @@ def build_tree(samples: Sequence[Sample], share: bool, multiple: int) -> Tree:
     """Unscored filler rounds the length up to a `multiple`, and is all there is of a tree without samples."""
     path = nothing = np.zeros(0, np.int64)
     parts, segments, length = [nothing], [], 0
-    predictions, paths = [nothing] * len(samples), [nothing]
+    predictions, paths = [nothing] * len(samples), [nothing] * len(samples)
     for index, shared in walk(samples, share):
         sample = samples[index]
         start, length = length, length + len(sample.tokens) - shared
         path = np.concatenate([path[:shared], np.arange(start, length)])
-        paths.append(path)
+        paths[index] = path
         if length > start:
             parts.append(sample.tokens[shared:].astype(np.int64))
             segments.append(Segment(start, length, path))
@@ -65,5 +67,5 @@ def build_tree(samples: Sequence[Sample], share: bool, multiple: int) -> Tree:
     unpack = np.full((len(samples), max(map(len, predictions), default=0)), len(distinct))
     for row, wanted in zip(unpack, predictions, strict=True):
         row[: len(wanted)] = np.searchsorted(distinct, wanted)
-    uses = np.bincount(np.concatenate(paths), minlength=length + filler)
-    return Tree(np.concatenate(parts), segments, uses, distinct >> 32, distinct & 0xFFFFFFFF, unpack)
+    uses = np.bincount(np.concatenate([nothing, *paths]), minlength=length + filler)
+    return Tree(np.concatenate(parts), segments, paths, uses, distinct >> 32, distinct & 0xFFFFFFFF, unpack)

@@ -21,6 +21,7 @@ import torch
 from megalign.errors import MegalignError, OutOfMemoryError
 from megalign.platform import ranks, signals
 from megalign.platform.device import CUDA
+from megalign.platform.pool import die_with_parent
 
 
 def run_on_ranks[T](count: int, work: Callable[..., T], *args: Any) -> T:
@@ -96,7 +97,7 @@ def _be_rank(environment: dict[str, str], parent: Connection, work: Callable[...
     os.environ.update(environment)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signals.listen()
-    threading.Thread(target=_die_with_parent, daemon=True).start()
+    threading.Thread(target=die_with_parent, daemon=True).start()
     if "OMP_NUM_THREADS" not in environment:
         torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // ranks.world_size()))
     report: tuple[float | None, Any]
@@ -110,13 +111,6 @@ def _be_rank(environment: dict[str, str], parent: Connection, work: Callable[...
     parent.send(report)
     # Stay until the parent ends us: to leave would break the peers' connections, and bury the first error in theirs.
     threading.Event().wait()
-
-
-def _die_with_parent() -> None:
-    parent = multiprocessing.parent_process()
-    assert parent is not None
-    parent.join()
-    os._exit(1)
 
 
 def fail_together(message: str, status: int) -> NoReturn:

@@ -8,17 +8,25 @@ import re
 
 from megalign.errors import UserError
 from megalign.platform import userfile
+from megalign.recipes.distill import Distill
 from megalign.recipes.dpo import Dpo
 from megalign.recipes.grpo import Grpo
 from megalign.recipes.iterative_dpo import IterativeDpo
+from megalign.recipes.kto import Kto
 from megalign.recipes.ppo import Ppo
 from megalign.recipes.recipe import Recipe
 from megalign.recipes.reinforce import Reinforce
+from megalign.recipes.reward import Reward
 from megalign.recipes.sft import Sft
+from megalign.recipes.tool_reward import ToolReward
 
 RECIPES: dict[str, type[Recipe]] = {
     "sft": Sft,
     "dpo": Dpo,
+    "kto": Kto,
+    "reward": Reward,
+    "tool_reward": ToolReward,
+    "distill": Distill,
     "reinforce": Reinforce,
     "grpo": Grpo,
     "ppo": Ppo,

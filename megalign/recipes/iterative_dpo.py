@@ -6,14 +6,16 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import Field, NonNegativeFloat, PositiveInt, model_validator
+from pydantic import Field, PositiveInt, model_validator
 
 from megalign.data.sample import Group, samples_of
 from megalign.engine.loss import Loss, Outputs
+from megalign.errors import UserError
 from megalign.recipes.dpo import DpoSettings, dpo_loss
 from megalign.recipes.online import Online, OnlineRecipe
-from megalign.recipes.recipe import Model, Step
-from megalign.recipes.reference import ReferenceLogprobs
+from megalign.recipes.recipe import Model, Step, Wants
+from megalign.recipes.reference import WithReference
+from megalign.rollout.settings import RolloutSettings
 from megalign.settings import one_or_many
 
 if TYPE_CHECKING:
@@ -28,7 +30,6 @@ class IterativeDpoSettings(DpoSettings):
     first_round: PositiveInt = 1
     pairing: Pairing = "max_min"
     length_penalty: float = 0.0
-    margin_scale: NonNegativeFloat = 0.0
     generate: bool = True
     score: bool = True
     train: bool = True
@@ -60,7 +61,7 @@ def pick_pair(ranks: NDArray[Any], pairing: Pairing, random: np.random.Generator
     return (chosen, rejected) if ranks[chosen] > ranks[rejected] else None
 
 
-class IterativeDpo(OnlineRecipe):
+class IterativeDpo(OnlineRecipe, WithReference):
     """A step takes a batch of the round's prompts, and trains on the pairs of those that have one."""
 
     section = IterativeDpoSettings
@@ -71,8 +72,17 @@ class IterativeDpo(OnlineRecipe):
 
     def __init__(self, settings: IterativeDpoSettings, model: Model, online: Online) -> None:
         super().__init__(settings, model, online)
-        self.reference = ReferenceLogprobs(model)
         self.answers: dict[object, Group] = {}
+
+    @classmethod
+    def wants(cls, settings: IterativeDpoSettings) -> Wants:
+        return Wants("prompt", settings.has_reference)
+
+    @classmethod
+    def check(cls, settings: IterativeDpoSettings, rollout: RolloutSettings) -> None:
+        super().check(settings, rollout)
+        if rollout.tools:
+            raise UserError("rollout.tools: iterative_dpo keeps its answers as text, so each has one turn")
 
     @classmethod
     def rounds(cls, settings: IterativeDpoSettings) -> dict[int, str | None]:
@@ -123,14 +133,8 @@ class IterativeDpo(OnlineRecipe):
         return [pair for pair in pairs if not np.array_equal(pair[0].tokens, pair[1].tokens)]
 
     def prepare(self, groups: Sequence[Group]) -> Sequence[Group]:
-        return self.reference.attach(self.pair(groups))
-
-    def state(self) -> dict[str, NDArray[Any]]:
-        return self.reference.state()
-
-    def restore(self, state: dict[str, NDArray[Any]]) -> None:
-        self.reference.restore(state)
+        return self.with_reference(self.pair(groups))
 
     def loss(self, out: Outputs, batch: "Batch") -> Loss:
         lead = batch["reward"][0::2] - batch["reward"][1::2]
-        return dpo_loss(out, batch, self.settings.beta, self.settings.margin_scale * lead)
+        return dpo_loss(out, batch, self.settings, lead)

@@ -9,10 +9,11 @@ import numpy as np
 from megalign.data.sample import Group, Sample
 from megalign.errors import RolloutError, UserError
 from megalign.recipes.critic import Critic, CriticSettings
-from megalign.recipes.recipe import Model, Recipe
+from megalign.recipes.recipe import Model, Recipe, Wants
 from megalign.rollout.settings import RolloutSettings
 
 if TYPE_CHECKING:
+    from megalign.rollout.rollout import Rollout
     from megalign.rollout.sampler import Sampler
 
 
@@ -42,12 +43,21 @@ class OnlineRecipe(Recipe):
         self.online, self.rollout = online, online.rollout
 
     @classmethod
+    def wants(cls, settings: Any) -> Wants:
+        return Wants("prompt", cls.uses_reference)
+
+    @classmethod
     def compares_answers(cls, settings: Any) -> bool:
         """Whether it learns nothing from a prompt that has one answer."""
         return False
 
     @classmethod
+    def uses_rewards(cls) -> bool:
+        return True
+
+    @classmethod
     def needs_rewards(cls, settings: Any) -> bool:
+        """Whether it does even without an evaluation."""
         return True
 
     @classmethod
@@ -63,6 +73,10 @@ class OnlineRecipe(Recipe):
     def sampler(self) -> "Sampler":
         assert self.online.sampler
         return self.online.sampler
+
+    def sums_of(self, rollout: "Rollout") -> dict[str, float]:
+        """Of a part of a held-out set."""
+        return rollout.sums(self.rollout.eval.passing)
 
     def reward_of(self, sample: Sample) -> float:
         penalty = self.rollout.truncation_penalty * (self.rollout.truncated == "penalise")

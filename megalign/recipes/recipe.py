@@ -8,7 +8,9 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol
 
 from numpy.typing import NDArray
 
+from megalign.bridge.settings import Scoring
 from megalign.data.sample import Group
+from megalign.data.settings import Need, TraceSettings
 from megalign.engine.loss import Loss, LossFunction, Outputs
 from megalign.settings import Settings
 
@@ -41,6 +43,18 @@ class Step:
     lr: float
 
 
+@dataclass(frozen=True)
+class Wants:
+    """What a method asks of its data and its models."""
+
+    rows: Need
+    reference: bool = False
+    margins: bool = False
+    scoring: Scoring | None = None
+    trace: TraceSettings | None = None
+    teacher: str | None = None
+
+
 class Recipe(ABC):
     section: ClassVar[type[Settings]] = Settings
     """The method's own settings, under its name."""
@@ -54,6 +68,15 @@ class Recipe(ABC):
     def __init__(self, settings: Any, model: Model) -> None:
         self.settings = settings
         self.model = model
+
+    @classmethod
+    def variant(cls, settings: Any) -> type["Recipe"]:
+        """The class that runs these settings."""
+        return cls
+
+    @classmethod
+    def wants(cls, settings: Any) -> Wants:
+        return Wants("pair" if cls.pairs else "answer", cls.uses_reference)
 
     @classmethod
     def rounds(cls, settings: Any) -> dict[int, str | None]:
@@ -86,6 +109,10 @@ class Recipe(ABC):
     def prepare(self, groups: Sequence[Group]) -> Sequence[Group]:
         """The groups of a step or an evaluation, with the values that the loss reads."""
         return groups
+
+    def held_out(self, rows: Sequence[Group]) -> tuple[Sequence[Group], LossFunction]:
+        """The groups of an evaluation, and its loss."""
+        return self.prepare(rows), self.loss
 
     def state(self) -> dict[str, NDArray[Any]]:
         """What a checkpoint has to keep of this recipe. It is the same on every rank."""

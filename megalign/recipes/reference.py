@@ -1,24 +1,27 @@
 """The frozen model's log-probs, computed once for each sample."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from megalign.data.sample import Group, samples_of
-from megalign.recipes.recipe import Model
+from megalign.recipes.recipe import Recipe
 
 
-class ReferenceLogprobs:
+class WithReference(Recipe):
     """They are part of a checkpoint: computed again, among other rows, their last bits could differ."""
 
-    def __init__(self, model: Model) -> None:
-        self.model = model
-        self.known: dict[bytes, NDArray[np.float32]] = {}
+    @cached_property
+    def known(self) -> dict[bytes, NDArray[np.float32]]:
+        return {}
 
-    def attach(self, groups: Sequence[Group]) -> list[Group]:
-        """The groups, with `reference_logprobs` on each sample."""
+    def with_reference(self, groups: Sequence[Group]) -> list[Group]:
+        """The groups, with `reference_logprobs` on each sample if these settings have a reference."""
+        if not self.wants(self.settings).reference:
+            return list(groups)
         if new := [group for group in groups if any(sample.digest() not in self.known for sample in group)]:
             for sample, out in zip(samples_of(new), self.model.forward(new, weights="reference"), strict=True):
                 self.known.setdefault(sample.digest(), out.logprobs.numpy())

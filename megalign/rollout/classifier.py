@@ -13,7 +13,8 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer
 from transformers.utils import logging
 
-from megalign.bridge.checkpoint import TOKENIZER_FILES, locate, reading
+from megalign.bridge.checkpoint import TOKENIZER_FILES, locate, reading, stored_scoring
+from megalign.bridge.settings import Scoring
 from megalign.data.prompts import Prompt
 from megalign.errors import RewardError, UserError, first_line
 from megalign.platform.device import device, dtype_of, is_out_of_memory
@@ -36,6 +37,7 @@ class ClassifierReward:
             if not any((folder / name).is_file() for name in [*TOKENIZER_FILES, "vocab.txt", "vocab.json"]):
                 raise UserError(f"rewards: {reward.source} has no tokenizer")
             self.tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, truncation_side="left")
+        self.scoring = stored_scoring(self.config, reward.source) or Scoring()
         kinds = self.config.architectures or []
         if not all(kind.endswith("ForSequenceClassification") for kind in kinds):
             raise UserError(f"rewards: {reward.source} is a {kinds[0]}, not a sequence classifier")
@@ -50,10 +52,13 @@ class ClassifierReward:
 
     @cached_property
     def model(self) -> Any:
+        return self._load(AutoModelForSequenceClassification)
+
+    def _load(self, kind: Any) -> Any:
         logging.disable_progress_bar()
         source, folder = self.reward.source, Path(self.reward.source).expanduser()
         with reading(f"the reward model {source}"):
-            model, found = AutoModelForSequenceClassification.from_pretrained(
+            model, found = kind.from_pretrained(
                 folder if folder.is_dir() else source,
                 dtype=dtype_of(self.precision),
                 use_safetensors=True,
@@ -106,7 +111,9 @@ class ClassifierReward:
             raise RewardError(f"raised {type(error).__name__}: {first_line(error)}") from error
 
     def _score(self, model: Any, prompt: Prompt, completions: Sequence[str]) -> list[float]:
-        texts = [self._encode(prompt, completion) for completion in completions]
+        return self._read(model, [self._encode(prompt, completion) for completion in completions])
+
+    def _read(self, model: Any, texts: list[dict[str, list[int]]]) -> list[float]:
         # A decoder finds a text's last token by the pad id. Without one, it can take only one text at a time.
         pad = self.config.get_text_config().pad_token_id
         size = 1 if pad is None else max(1, BATCH_TOKENS // max(len(text["input_ids"]) for text in texts))
@@ -133,6 +140,9 @@ class ClassifierReward:
             )
             for key in texts[0]
         }
+        if self.scoring.pooling == "mean":
+            values, seen = model.score(model.base_model(**inputs).last_hidden_state)[..., 0], inputs["attention_mask"]
+            return (values.float().where(seen > 0, 0).sum(-1) / seen.sum(-1)).tolist()
         logits = model(**inputs).logits.float()
         if self.label is None or self.config.problem_type == "regression":
             return logits[:, self.label or 0].tolist()

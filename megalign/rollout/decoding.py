@@ -22,12 +22,13 @@ def decode(
     sources: Tensor,
     draws: Tensor,
     sampling: Sampling,
-    stops: Tensor,
+    stops: Sequence[Sequence[int]],
     done: list[Completion],
 ) -> Iterator[None]:
     """Yields every few tokens, and at the end adds an answer for each of `sources` to `done`.
 
     `sources` is [answers], the index of each one's prompt. `draws` is [answers, new tokens], uniform in [0, 1).
+    Each of `stops` is a run of ids that ends an answer.
     """
     pieces = [torch.tensor(prompt, dtype=torch.long) for prompt in prompts]
     inputs = pad_sequence(pieces, batch_first=True, padding_value=-1, padding_side="left").to(draws.device)
@@ -38,11 +39,14 @@ def decode(
     cache.batch_select_indices(sources)
     seen, rows = seen[sources], torch.arange(len(sources), device=draws.device)
     tokens, logprobs = torch.full_like(draws, -1, dtype=torch.long), torch.zeros_like(draws, dtype=torch.float32)
+    endings, stopped = [tokens.new_tensor(stop) for stop in stops], torch.zeros_like(rows, dtype=torch.bool)
     for length in range(sampling.max_new_tokens):
         if length % PAUSE_TOKENS == 0:
             yield
         tokens[rows, length], logprobs[rows, length] = draw(logits, draws[rows, length], sampling)
-        going = (~torch.isin(tokens[rows, length], stops)).nonzero()[:, 0]
+        for ending in (each for each in endings if len(each) <= length + 1):
+            stopped |= (tokens[:, length + 1 - len(ending) : length + 1] == ending).all(-1)
+        going = (~stopped[rows]).nonzero()[:, 0]
         if not len(going) or length + 1 == sampling.max_new_tokens:
             break
         if len(going) < len(rows):
@@ -51,8 +55,7 @@ def decode(
         positions, seen = seen.sum(-1, keepdim=True), F.pad(seen, (0, 1), value=True)
         last = tokens[rows, length, None]
         logits = model(last, attention_mask=seen, position_ids=positions, past_key_values=cache).logits[:, -1]
-    stopped = torch.isin(tokens, stops).any(-1).tolist()
-    for ids, values, ended in zip(tokens.tolist(), logprobs.tolist(), stopped, strict=True):
+    for ids, values, ended in zip(tokens.tolist(), logprobs.tolist(), stopped.tolist(), strict=True):
         count = len(ids) - ids.count(-1)
         done.append(Completion(ids[:count], values[:count], "stop" if ended else "length"))
 

@@ -1,6 +1,5 @@
 """The `hf` generator: `transformers` inside the training processes, each rank with the whole model."""
 
-import json
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Self
@@ -9,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from megalign.bridge.checkpoint import Checkpoint, reading
+from megalign.bridge.checkpoint import Checkpoint
 from megalign.engine.settings import Precision
 from megalign.errors import UserError
 from megalign.platform import ranks
@@ -22,22 +21,14 @@ from megalign.rollout.settings import RolloutSettings, Sampling
 BATCH_SIZE = RolloutSettings().batch_size
 
 
-def stop_tokens(checkpoint: Checkpoint) -> list[int]:
-    """Those of the generation config, of which nothing else is read; without any, the model config's."""
-    path = checkpoint.folder / "generation_config.json"
-    with reading(path):
-        found = json.loads(path.read_bytes()).get("eos_token_id") if path.is_file() else None
-        found = checkpoint.config.eos_token_id if found in (None, []) else found
-        if found in (None, []):
-            raise UserError(f"model {checkpoint.name} has no stop token: set eos_token_id in {path.name}")
-        return [int(token) for token in np.atleast_1d(found)]
-
-
 class HfGenerator(Generator):
-    def __init__(self, checkpoint: Checkpoint, precision: str, batch_size: int) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, precision: str, batch_size: int, stops: list[list[int]] | None = None
+    ) -> None:
+        """Each of `stops` is a run of ids that ends an answer. By default they are the model's stop tokens."""
         ranks.connect()
         self._model, self._batch_size = HollowModel(checkpoint, dtype_of(precision)), batch_size
-        self._stops = torch.tensor(stop_tokens(checkpoint), device=device())
+        self._stops = stops or [[token] for token in checkpoint.stop_tokens()]
 
     @classmethod
     def from_pretrained(

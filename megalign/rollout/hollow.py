@@ -9,7 +9,7 @@ from accelerate import init_empty_weights
 from torch import Tensor
 from transformers import AutoModelForCausalLM
 
-from megalign.bridge.architecture import as_stored, is_choice_bias
+from megalign.bridge.architecture import SCORE, as_stored, is_choice_bias
 from megalign.bridge.checkpoint import Checkpoint
 from megalign.platform.device import device
 from megalign.rollout.refit import checked_buckets
@@ -36,6 +36,7 @@ class HollowModel:
     def fill(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         self.filled = False
         for bucket in checked_buckets(weights, self.shapes):
+            bucket.pop(SCORE, None)
             for stored, tensor in bucket.items():
                 name, start = self.places[stored]
                 if not (parameter := self.parameters[name]).numel():

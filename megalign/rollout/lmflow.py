@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from megalign.data.files import SURROGATE
+from megalign.data.place import SURROGATE
 from megalign.errors import UserError, first_line
 from megalign.rollout.rewards import LARGEST
 

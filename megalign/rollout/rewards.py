@@ -12,6 +12,7 @@ from megalign.platform import ranks
 from megalign.rollout.classifier import ClassifierReward
 from megalign.rollout.function import FunctionReward, gold
 from megalign.rollout.settings import Reward
+from megalign.rollout.tracing_reward import TracingReward
 
 LARGEST = 1e30
 """Of a score. Training is in fp32."""
@@ -38,7 +39,10 @@ class Score:
 
 
 def _source(reward: Reward, precision: str) -> Source:
-    return ClassifierReward(reward, precision) if reward.kind == "classifier" else FunctionReward(reward)
+    if reward.kind != "classifier":
+        return FunctionReward(reward)
+    classifier = ClassifierReward(reward, precision)
+    return TracingReward(reward, precision) if classifier.scoring.trace else classifier
 
 
 def _start(reward: Reward, source: Source) -> None:
@@ -50,14 +54,16 @@ def _start(reward: Reward, source: Source) -> None:
 
 def check_rewards(rewards: Sequence[Reward], prompts: Iterable[Prompt]) -> None:
     """All that can be refused before any weights load."""
-    for prompt in prompts:
-        for reward in rewards:
-            if reward.kind == "math":
-                gold(prompt, reward)
+    maths = [reward for reward in rewards if reward.kind == "math"]
+    for prompt in prompts if maths else []:
+        for reward in maths:
+            gold(prompt, reward)
     for reward in rewards:
         with closing(_source(reward, "fp32")) as source:
             if reward.kind == "function":
                 _start(reward, source)
+            elif isinstance(source, TracingReward):
+                source.toolbox.schemas()
 
 
 class Rewards:
@@ -119,5 +125,5 @@ class Rewards:
                     raise RewardError(skipped) from None
         if skipped:
             return skipped
-        rows = [dict(zip(columns, parts, strict=True)) for parts in zip(*columns.values(), strict=True)]
+        rows = [{title: scores[index] for title, scores in columns.items()} for index in range(count)]
         return [Score(sum(reward.weight * row[reward.title] for reward, _ in self.sources), row) for row in rows]

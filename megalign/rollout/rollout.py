@@ -7,14 +7,14 @@ from dataclasses import dataclass
 
 from megalign.data.prompts import Prompt
 from megalign.data.sample import Group, Sample
-from megalign.rollout.generator import Completion
+from megalign.rollout.episodes import Episode
 from megalign.rollout.rewards import Score
 
 
 @dataclass(frozen=True)
 class Answer:
     prompt: Prompt
-    completion: Completion
+    completion: Episode
     text: str
     score: Score | None = None
     """None before scoring, and if its group was skipped."""
@@ -24,15 +24,18 @@ class Answer:
         return self.completion.finish == "length"
 
     def sample(self) -> Sample:
-        """The ids as they were sampled, with only the answer's scored."""
+        """The ids as they were sampled, with only those that the model wrote scored."""
         values = {"sampler_logprobs": self.completion.logprobs, "cut_off": self.cut_off, "characters": len(self.text)}
-        return self.prompt.answered(self.completion.tokens, **values, reward=self.score.total if self.score else 0)
+        return self.prompt.answered(
+            self.completion.tokens, self.completion.written, **values, reward=self.score.total if self.score else 0
+        )
 
 
 @dataclass(frozen=True)
 class Rollout:
     answers: list[list[Answer]]
     """By prompt."""
+    with_tools: bool = False
 
     def groups(self) -> list[Group]:
         """Of the prompts that were scored."""
@@ -50,10 +53,14 @@ class Rollout:
             "answers": len(answers),
             "scores": len(scores),
             "reward": sum(score.total for score in scores),
-            "length": sum(len(answer.completion.tokens) for answer in answers),
+            "length": sum(len(answer.completion.logprobs) for answer in answers),
             "cut_off": sum(answer.cut_off for answer in answers),
             "skipped_prompts": scored.count([]),
         }
+        if self.with_tools:
+            sums["tool_rounds"] = sum(len(answer.completion.observations) for answer in answers)
+        if scores and not scores[0].parts:
+            return {name: value for name, value in sums.items() if name not in ("reward", "skipped_prompts")}
         if scores and len(scores[0].parts) > 1:
             sums |= {f"reward/{name}": sum(score.parts[name] for score in scores) for name in scores[0].parts}
         if passing is not None:
@@ -64,7 +71,7 @@ class Rollout:
 
     def lines(self) -> Iterable[str]:
         for answer in (answer for group in self.answers for answer in group):
-            line = {
+            line: dict[str, object] = {
                 "prompt": answer.prompt.text,
                 "completion": answer.text,
                 "reward": answer.score and answer.score.total,
@@ -72,11 +79,17 @@ class Rollout:
                 "finish": answer.completion.finish,
                 "tokens": answer.completion.tokens,
             }
+            if self.with_tools:
+                line |= {
+                    "mask": list(map(int, answer.completion.written)),
+                    "observations": answer.completion.observations,
+                }
             yield json.dumps(line, ensure_ascii=False) + "\n"
 
 
 def means(sums: dict[str, float]) -> dict[str, float]:
-    counts = {"length": sums["answers"], "cut_off": sums["answers"], "skipped_prompts": 1}
+    counts = dict.fromkeys(("length", "cut_off", "tool_rounds"), sums["answers"])
+    counts |= {"skipped_prompts": 1, "loss": sums["length"]}
     return {
         name: value / (counts.get(name, sums["scores"]) or math.nan)
         for name, value in sums.items()

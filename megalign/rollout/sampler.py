@@ -5,13 +5,17 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import batched
 
 from torch import Tensor
 
 from megalign.data.chat import ChatEncoder
 from megalign.data.prompts import Prompt, prompts_of
 from megalign.data.sample import Group
-from megalign.rollout.generator import Generator
+from megalign.rollout.chat_tools import ChatTools
+from megalign.rollout.episodes import Episode, converse
+from megalign.rollout.generator import Completion, Generator
 from megalign.rollout.rewards import Rewards, Score
 from megalign.rollout.rollout import Answer, Rollout, means
 from megalign.rollout.settings import RolloutSettings, Sampling
@@ -34,6 +38,7 @@ class Sampler:
     say: Callable[[str], None]
     keep: Callable[[int, Iterable[str]], None]
     """Takes a step's number and the lines of its rollout."""
+    tools: ChatTools | None = None
     seconds: dict[str, float] = field(default_factory=dict)
 
     def roll(self, rows: Sequence[Group], step: int) -> tuple[Rollout, dict[str, float]]:
@@ -43,25 +48,37 @@ class Sampler:
             self.keep(step, rollout.lines())
         return rollout, means(rollout.sums()) | self.seconds
 
-    def evaluate(self, rows: Sequence[Group], name: str, first: int) -> dict[str, float]:
-        """The sums of a set's rows from `first` on. Each evaluation draws the same numbers, so that they compare."""
+    def evaluate(self, rows: Sequence[Group], name: str, first: int) -> Rollout:
+        """Of a set's rows from `first` on. Each evaluation draws the same numbers, so that they compare."""
         key = EVALUATION, zlib.crc32(name.encode()), first
-        answers = self.generate(prompts_of(rows), self.settings.for_set(name), key)
-        return self._scored(answers).sums(self.settings.eval.passing)
+        return self._scored(self.generate(prompts_of(rows), self.settings.for_set(name), key))
 
     def generate(self, prompts: Sequence[Prompt], sampling: Sampling, key: Sequence[int]) -> list[list[Answer]]:
         try:
             with self._timed("refit"):
                 self.generator.refit(self.weights())
             with self._timed("generate"):
-                tokens = [prompt.tokens.tolist() for prompt in prompts]
-                groups = self.generator.generate(tokens, sampling, [self.seed, *key], self.pause)
+                episodes = self._episodes([prompt.tokens.tolist() for prompt in prompts], sampling, [self.seed, *key])
         finally:
             self.generator.release()
         return [
-            [Answer(prompt, each, self.text_of(each.tokens[: -1 if each.finish == "stop" else None])) for each in group]
-            for prompt, group in zip(prompts, groups, strict=True)
+            [Answer(prompt, each, "\n".join(map(self._words_of, each.turns))) for each in group]
+            for prompt, group in zip(prompts, batched(episodes, sampling.samples), strict=True)
         ]
+
+    def _episodes(self, prompts: list[list[int]], sampling: Sampling, key: list[int]) -> list[Episode]:
+        def generate(texts: list[list[int]], most: int, turn: int) -> list[Completion]:
+            # A first turn draws all of a prompt's answers from one pass over it.
+            own = sampling.model_copy(update={"samples": 1 if turn else sampling.samples, "max_new_tokens": most})
+            texts, seed = (texts, [*key, turn]) if turn else (prompts, key)
+            return [each for group in self.generator.generate(texts, own, seed, self.pause) for each in group]
+
+        repeated = [prompt for prompt in prompts for _ in range(sampling.samples)]
+        respond = partial(self.tools.respond, self.pause) if self.tools else None
+        return converse(repeated, generate, respond, self.settings.tool_rounds, sampling.max_new_tokens)
+
+    def _words_of(self, turn: Completion) -> str:
+        return self.text_of(turn.tokens[: -1 if turn.finish == "stop" else None])
 
     def text_of(self, tokens: Sequence[int]) -> str:
         return str(self.encoder.tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False))
@@ -80,7 +97,8 @@ class Sampler:
             [
                 [replace(each, score=score) for each, score in zip(group, scores, strict=True)] if scores else group
                 for group, scores in zip(groups, results, strict=True)
-            ]
+            ],
+            self.tools is not None,
         )
 
     @contextmanager

@@ -3,7 +3,15 @@
 from pathlib import PurePath
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
 
 from megalign.platform import userfile
 from megalign.settings import Settings
@@ -11,6 +19,7 @@ from megalign.settings import Settings
 TopP = Annotated[float, Field(gt=0, le=1)]
 
 GAP_LIMITS = {"fp32": 1e-3, "bf16": 0.2, "fp8": 0.5}
+SIMPLE_TOOLS = ("calendar", "calculator")
 MAX_REWARD_SECONDS = 1200
 """Under the time for which one rank waits for another."""
 
@@ -22,6 +31,33 @@ class Sampling(Settings):
     max_new_tokens: PositiveInt = 256
     temperature: NonNegativeFloat = 1.0
     top_p: TopP = 1.0
+
+
+class ToolSettings(Settings):
+    tools: tuple[str, ...] = ()
+    tool_rounds: PositiveInt = 3
+    tool_timeout: Annotated[float, Field(gt=0, le=MAX_REWARD_SECONDS)] = 10.0
+    tool_workers: Annotated[int, Field(ge=1, le=256)] = 1
+
+    @field_validator("tools", mode="before")
+    @classmethod
+    def _split_at_commas(cls, value: Any) -> Any:
+        return [name.strip() for name in value.split(",")] if isinstance(value, str) else value
+
+    @field_validator("tools")
+    @classmethod
+    def _known(cls, tools: tuple[str, ...]) -> tuple[str, ...]:
+        for tool in tools:
+            if not (tool in SIMPLE_TOOLS or tool.startswith("weather:") or userfile.is_named(tool)):
+                raise ValueError(f"{tool} is none of {', '.join(SIMPLE_TOOLS)}, weather:TABLE.json, file.py:function")
+        return tools
+
+
+class TracingSettings(ToolSettings):
+    """Of a tool-augmented reward model that writes its own trace."""
+
+    tools: tuple[str, ...] = SIMPLE_TOOLS
+    trace_tokens: PositiveInt = 512
 
 
 class SamplingChanges(Settings):
@@ -37,7 +73,7 @@ class Evaluation(SamplingChanges):
     sets: dict[str, SamplingChanges] = {}
 
 
-class RolloutSettings(Sampling):
+class RolloutSettings(Sampling, ToolSettings):
     engine: Literal["hf"] = "hf"
     temperature: PositiveFloat = 1.0
     batch_size: PositiveInt = 256
@@ -55,7 +91,7 @@ class RolloutSettings(Sampling):
         return Sampling(**merged)
 
 
-class Reward(Settings):
+class Reward(TracingSettings):
     source: str = Field(min_length=1)
     name: str | None = Field(None, min_length=1)
     weight: float = 1.0

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from megalign.bridge.checkpoint import Checkpoint
-from megalign.data.files import Place
+from megalign.data.place import Place
 from megalign.data.prompts import Prompt, prompts_of
 from megalign.data.sample import Group, Sample
 from megalign.errors import UserError
@@ -62,7 +62,8 @@ class Stages:
 
     def score(self) -> None:
         rewards = [
-            reward.model_dump(exclude={"name", "timeout", "workers", "on_error"})
+            reward.model_dump(include={"source", "weight", "label", "reads", "column"})
+            | reward.model_dump(include={"tools", "tool_rounds", "trace_tokens"}, exclude_defaults=True)
             for reward, _ in self.sampler.rewards.sources
         ]
         origin = self._digest(lambda: [rewards, (self.folder / ANSWERS).is_file() and checksum(self.folder / ANSWERS)])

@@ -67,19 +67,21 @@ def parse_stored(settings: dict[str, Any]) -> Run:
 
 def _parse(given: dict[str, Any]) -> Run:
     recipe = find_recipe(given.get("method"))
-    method, online = given["method"], issubclass(recipe, OnlineRecipe)
+    method = given["method"]
     own = section_of(method)
     if own in Run.model_fields:
         raise UserError(f"{method}: its settings would stand under {own}, which is taken; rename the class")
-    if not online and (key := next((key for key in ONLINE_KEYS if key in given), None)):
-        raise UserError(f"{key}: {method} generates no answers")
-    sections = {
-        name: kind for name, kind in fields_of(Run).items() if name != "recipe" and (online or name not in ONLINE_KEYS)
-    }
-    check_keys(given, sections | {own: recipe.section})
-    if given.get("reference") and not recipe.uses_reference:
-        raise UserError(f"reference: {method} has no reference model")
+    sections = {name: kind for name, kind in fields_of(Run).items() if name != "recipe"} | {own: recipe.section}
+    check_keys({key: value for key, value in given.items() if key not in ONLINE_KEYS}, sections)
     section = validate(recipe.section, given.pop(own, None) or {}, f"{own}.")
+    recipe = recipe.variant(section)
+    if not issubclass(recipe, OnlineRecipe) and (key := next((key for key in ONLINE_KEYS if key in given), None)):
+        raise UserError(
+            f"{key}: {method} generates no answers" + " unless distill.answers=generated" * (own == "distill")
+        )
+    check_keys(given, sections)
+    if given.get("reference") and not recipe.wants(section).reference:
+        raise UserError(f"reference: {method} has no reference model" + " with this loss" * hasattr(section, "loss"))
     given = {key: value for key, value in given.items() if value is not None}
     given.setdefault("optim", {}).setdefault("lr", recipe.lr)
     if issubclass(recipe, OnlineRecipe):

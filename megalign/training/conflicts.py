@@ -17,7 +17,9 @@ def check_run(run: Run, needs_data: bool) -> None:
         _check_data(run)
     if issubclass(kind := run.kind, OnlineRecipe):
         kind.check(run.recipe, run.rollout)
-        _check_online(run, needs_data and (kind.needs_rewards(run.recipe) or bool(run.data.eval)))
+        _check_online(
+            run, needs_data and kind.uses_rewards() and (kind.needs_rewards(run.recipe) or bool(run.data.eval))
+        )
 
 
 def _check_data(run: Run) -> None:

@@ -30,7 +30,7 @@ class Workload:
     @classmethod
     def of(cls, run: Run, model: Architecture, element: int, on_gpu: bool, ranks: int, tokens: int) -> "Workload":
         """`tokens` is the length of a sample."""
-        reference = run.kind.uses_reference and getattr(run.recipe, "kl", 1) > 0
+        reference = run.wants.reference and getattr(run.recipe, "kl", 1) > 0
         answers = min(run.rollout.batch_size, math.ceil(run.train.batch_size * run.rollout.samples / ranks))
         cache = answers * tokens * len(model.layers) * model.key_value_heads * (model.head_width + model.value_width)
         generating = (sum(map(math.prod, model.shapes.values())) + cache) * element * run.online

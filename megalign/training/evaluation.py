@@ -35,12 +35,12 @@ class Evaluation:
     def run(self, pause: Callable[[], None]) -> dict[str, float]:
         progress, size, metrics = self.progress, EVAL_BATCHES * self.job.run.train.batch_size, dict[str, float]()
         for prefix, dataset in self.job.evals.items():
-            totals = Totals.of(dataset.groups)
-            for start in range(progress.eval_rows.get(prefix, 0), len(dataset.groups), size):
+            totals = Totals.of(dataset)
+            for start in range(progress.eval_rows.get(prefix, 0), len(dataset), size):
                 pause()
                 for name, share in self._shares(prefix, start, start + size, totals).items():
                     progress.eval_sums[f"{prefix}/{name}"] = progress.eval_sums.get(f"{prefix}/{name}", 0) + share
-                progress.eval_rows[prefix] = min(start + size, len(dataset.groups))
+                progress.eval_rows[prefix] = min(start + size, len(dataset))
             own = {
                 key[len(prefix) + 1 :]: share
                 for key, share in progress.eval_sums.items()
@@ -54,19 +54,19 @@ class Evaluation:
         return metrics
 
     def _shares(self, prefix: str, start: int, stop: int, totals: Totals) -> dict[str, float]:
-        recipe, rows = self.recipe, self.job.evals[prefix].groups[start:stop]
+        recipe, rows = self.recipe, self.job.evals[prefix][start:stop]
         if isinstance(recipe, OnlineRecipe):
-            return recipe.sampler.evaluate(rows, prefix.partition("/")[2], start)
-        shares = self.engine._evaluate_part(recipe.prepare(rows), recipe.loss, totals, **recipe.outputs)
+            return recipe.sums_of(recipe.sampler.evaluate(rows, prefix.partition("/")[2], start))
+        shares = self.engine._evaluate_part(*recipe.held_out(rows), totals, **recipe.outputs)
         return {name: share for name, share in shares.items() if name not in COUNTS}
 
     def _judge(self, metrics: Mapping[str, float]) -> None:
-        """A loss is best at its lowest, and any other metric at its highest."""
+        """A loss or an error is best at its lowest, and any other metric at its highest."""
         name, best = self.job.run.checkpoint.best, self.progress.best
         if name is None:
             return
         check_best(self.job.run, metrics)
-        value, sign = metrics[name], -1 if name.endswith("loss") else 1
+        value, sign = metrics[name], -1 if name.endswith(("loss", "/error")) else 1
         improves = best is None or best.metric != name or sign * value > sign * best.value
         if self.progress.step and math.isfinite(value) and improves:
             self.progress.best = Best(metric=name, step=self.progress.step, value=value)

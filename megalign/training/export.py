@@ -1,6 +1,7 @@
 """From a checkpoint of any layout to a Hugging Face folder, in one process."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from torch import Tensor
@@ -31,9 +32,11 @@ def export(source: str, folder: Path, adapter: bool = False, model: str | None =
     if damage := saved.damage():
         raise UserError(damage)
     model = model or saved.index.base or run.model
-    base = _frozen(model, saved) if run.lora.rank and not adapter else None
+    described = Checkpoint.open(saved.path / DESCRIPTION, scalar=True).as_stored()
+    base = _frozen(model, saved, described) if run.lora.rank and not adapter else None
     precision, plain = "fp32" if run.precision == "fp32" else "bf16", Kernels(transformer_engine=False, apex=False)
-    blueprint = Blueprint(Checkpoint.open(saved.path / DESCRIPTION), Parallel(dp=1), precision, False, run.lora, plain)
+    lora = run.lora.model_copy(update={"full": tuple(saved.index.full or run.lora.full)})
+    blueprint = Blueprint(described, Parallel(dp=1), precision, False, lora, plain)
 
     from megalign.engine.state import stored_weights
 
@@ -51,9 +54,9 @@ def export(source: str, folder: Path, adapter: bool = False, model: str | None =
     return saved
 
 
-def _frozen(name: str, saved: Saved) -> Checkpoint:
+def _frozen(name: str, saved: Saved, described: Checkpoint) -> Checkpoint:
     try:
-        base = Checkpoint.open(name).with_weights()
+        base = replace(Checkpoint.open(name, scalar=described.scalar), scoring=described.scoring).with_weights()
     except UserError as error:
         raise UserError(
             f"{error}. Merging LoRA needs the model that it started from: --model says where it is"
@@ -64,7 +67,7 @@ def _frozen(name: str, saved: Saved) -> Checkpoint:
 
 
 def _overlaid(base: Checkpoint, trained: dict[str, Tensor], precision: str) -> Iterator[tuple[str, Tensor]]:
-    for name in base.files:
+    for name in base.architecture.shapes:
         tensor = trained[name] if name in trained else base.tensor(name)
         yield name, tensor.float() if is_choice_bias(name) else tensor.to(dtype_of(precision))
 

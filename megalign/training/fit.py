@@ -15,7 +15,7 @@ def cost_of(job: Job) -> Cost:
     """At the job's largest microbatch."""
     run, parallel, element = job.run, job.run.parallel, dtype_of(job.run.precision).itemsize
     new = run.rollout.max_new_tokens * run.online
-    longest = max(job.data.train.groups, key=lambda group: sum(len(sample.tokens) for sample in group))
+    longest = job.data.train.largest()
     row = new + sum(len(longest[index].tokens) - shared for index, shared in walk(longest, run.train.share_prefixes))
     work = Workload.of(run, job.checkpoint.architecture, element, has_own_memory(), job.ranks, row)
     tokens = sum(len(sample.tokens) + new * run.rollout.samples for group in job.batch(1) for sample in group)

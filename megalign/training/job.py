@@ -1,13 +1,14 @@
 """A run with its model found, its layout checked and its data tokenised: all that can fail before weights load."""
 
 import math
+from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
 
 from megalign.bridge.blueprint import Blueprint
 from megalign.bridge.checkpoint import Checkpoint
-from megalign.bridge.settings import Parallel
+from megalign.bridge.settings import Lora, Parallel
 from megalign.data.dataset import Dataset
 from megalign.data.order import Order
 from megalign.data.prompts import prompts_of
@@ -15,15 +16,17 @@ from megalign.data.sample import Group
 from megalign.errors import UserError
 from megalign.platform import ranks
 from megalign.platform.device import gpu_count
-from megalign.rollout.hf import stop_tokens
 from megalign.rollout.rewards import check_rewards
-from megalign.rollout.settings import GAP_LIMITS
+from megalign.rollout.settings import GAP_LIMITS, ToolSettings
+from megalign.rollout.toolbox import Toolbox
+from megalign.training.models import open_model, open_trained
 from megalign.training.run_folder import RunFolder
 from megalign.training.settings import Run
 from megalign.training.sources import Sources, load_data
 
 POLICY, CRITIC = "", "critic"
 """The names of a job's engines, which are their folders in a checkpoint too."""
+TEACHER = "teacher"
 
 
 def count_ranks(parallel: Parallel) -> int:
@@ -66,31 +69,40 @@ class Job:
     reference: Checkpoint
     data: Sources
     critic: Blueprint | None
+    teacher: Blueprint | None
 
     @classmethod
     def prepare(cls, run: Run, layers: int | None = None) -> Self:
         """`layers` cuts the models down to their first so many."""
 
-        def find(name: str, scalar: bool = False) -> Checkpoint:
-            checkpoint = Checkpoint.open(name, run.trust_remote_code, scalar)
+        def cut(checkpoint: Checkpoint) -> Checkpoint:
             return checkpoint.cut(layers) if layers else checkpoint
 
         count, start = count_ranks(run.parallel), _starting_model(run)
-        parallel, checkpoint = run.parallel.spread_over(count), find(start)
+        parallel, checkpoint = run.parallel.spread_over(count), cut(open_trained(run, start))
         run.moe.check(checkpoint.architecture.experts is not None)
         blueprint = Blueprint(checkpoint, parallel, run.precision, run.train.recompute, run.lora, run.kernels, run.seed)
         blueprint = blueprint.checked()
         data = load_data(run, checkpoint)
         if run.online:
-            stop_tokens(checkpoint)
-            check_rewards(run.rewards, (each for rows in data.named().values() for each in prompts_of(rows.groups)))
-        critic = _critic(run, blueprint, find(run.critic.model or run.model, scalar=True)) if run.critic else None
+            checkpoint.stop_tokens()
+            check_rewards(run.rewards, (prompts_of([row])[0] for rows in data.named().values() for row in rows))
+        elif isinstance(run.recipe, ToolSettings):
+            with closing(Toolbox(run.recipe)) as toolbox:
+                toolbox.schemas()
+        critic = (
+            _critic(run, blueprint, cut(open_model(run, run.critic.model or run.model, scalar=True)))
+            if run.critic
+            else None
+        )
+        name = run.wants.teacher
+        teacher = _teacher(blueprint, cut(Checkpoint.open(name, run.trust_remote_code))) if name else None
         blueprint = blueprint.with_weights()
         reference, frozen = blueprint.checkpoint, run.reference or run.model
         if frozen != start:
-            reference = find(frozen).as_reference_of(reference)
+            reference = cut(open_model(run, frozen)).as_reference_of(reference)
         resolved = run.model_copy(update={"parallel": parallel, "precision": blueprint.precision})
-        return cls(resolved, count, blueprint, reference, data, critic)
+        return cls(resolved, count, blueprint, reference, data, critic, teacher)
 
     @property
     def checkpoint(self) -> Checkpoint:
@@ -105,11 +117,16 @@ class Job:
         return {POLICY: self.blueprint} | ({CRITIC: self.critic} if self.critic else {})
 
     @property
+    def tools(self) -> ToolSettings:
+        return self.run.recipe if isinstance(self.run.recipe, ToolSettings) else self.run.rollout
+
+    @property
     def inputs(self) -> dict[str, Dataset | Checkpoint]:
         """What a resume has to find unchanged, by the key that names each."""
         found: dict[str, Dataset | Checkpoint] = {phase.data_key: phase.data for phase in self.phases}
         found |= {f"data.{name.replace('/', '.', 1)}": data for name, data in self.evals.items()}
         found |= {"model": self.checkpoint} | ({"critic": self.critic.checkpoint} if self.critic else {})
+        found |= {TEACHER: self.teacher.checkpoint} if self.teacher else {}
         return found | (
             {"reference": self.reference} if self.run.reference or self.reference != self.checkpoint else {}
         )
@@ -122,7 +139,7 @@ class Job:
     def phases(self) -> list[Phase]:
         run, phases = self.run, list[Phase]()
         for number, data in self.data.rounds.items():
-            order = Order(len(data.groups), run.train.batch_size, run.data.shuffle, run.seed)
+            order = data.order(run.train.batch_size, run.data.shuffle, run.seed)
             steps = run.train.steps or math.ceil(round(run.train.epochs * order.steps_per_epoch, 6)) or 1
             phases.append(
                 Phase(number, data, order, phases[-1].last if phases else 0, steps * run.kind.trains(run.recipe))
@@ -139,7 +156,7 @@ class Job:
 
     def batch(self, step: int) -> list[Group]:
         phase = next((phase for phase in self.phases if step <= phase.last), self.phases[-1])
-        return [phase.data.groups[index] for index in phase.order.batch(step - phase.before)]
+        return [phase.data[index] for index in phase.order.batch(step - phase.before)]
 
     def describe(self) -> str:
         run = self.run
@@ -165,16 +182,26 @@ def _starting_model(run: Run) -> str:
 def _critic(run: Run, policy: Blueprint, checkpoint: Checkpoint) -> Blueprint:
     assert run.critic
     if run.critic.model:
-        if checkpoint.tokenizer().get_vocab() != policy.checkpoint.tokenizer().get_vocab():
-            raise UserError(f"the critic {checkpoint.name} must have the model's tokenizer: it reads the same ids")
-        if (size := checkpoint.config.vocab_size) < (needed := policy.checkpoint.config.vocab_size):
-            raise UserError(f"the critic {checkpoint.name} has {size} token ids, and the model can sample {needed}")
+        _check_same_ids("critic", checkpoint, policy.checkpoint)
     checkpoint = checkpoint.cut(run.critic.layers) if run.critic.layers else checkpoint
+    return _beside("critic", policy, checkpoint, run.lora.model_copy(update={"full": ()}))
+
+
+def _teacher(student: Blueprint, checkpoint: Checkpoint) -> Blueprint:
+    """Models of one family often pad their vocabularies to different sizes."""
+    _check_same_ids("teacher", checkpoint, student.checkpoint)
+    return _beside("teacher", student, checkpoint.resized(student.checkpoint.config.vocab_size), Lora())
+
+
+def _check_same_ids(role: str, checkpoint: Checkpoint, model: Checkpoint) -> None:
+    if checkpoint.tokenizer().get_vocab() != model.tokenizer().get_vocab():
+        raise UserError(f"the {role} {checkpoint.name} must have the model's tokenizer: it reads the same ids")
+    if (size := checkpoint.config.vocab_size) < (needed := model.config.vocab_size):
+        raise UserError(f"the {role} {checkpoint.name} has {size} token ids, and the model can sample {needed}")
+
+
+def _beside(role: str, model: Blueprint, checkpoint: Checkpoint, lora: Lora) -> Blueprint:
     try:
-        return (
-            replace(policy, checkpoint=checkpoint, lora=run.lora.model_copy(update={"full": ()}))
-            .checked()
-            .with_weights()
-        )
+        return replace(model, checkpoint=checkpoint, lora=lora).checked().with_weights()
     except UserError as error:
-        raise UserError(f"the critic: {error}") from error
+        raise UserError(f"the {role}: {error}") from error

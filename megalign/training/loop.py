@@ -8,11 +8,12 @@ from megalign.errors import NonFiniteError, RolloutError
 from megalign.platform import ranks, signals
 from megalign.recipes.recipe import Step
 from megalign.rollout.rewards import Rewards
+from megalign.rollout.toolbox import Toolbox
 from megalign.training.clock import Clock, Stop
 from megalign.training.display import Display
 from megalign.training.evaluation import Evaluation
 from megalign.training.job import POLICY, Job, Phase
-from megalign.training.parts import engines_of, recipe_of, sampler_of
+from megalign.training.parts import engines_of, recipe_of, sampler_of, traces_of
 from megalign.training.results import export_last, export_round
 from megalign.training.resume import choose_checkpoint
 from megalign.training.run_folder import RunFolder
@@ -24,13 +25,18 @@ SAVE_SECONDS = 30 * 60
 
 
 class Loop:
-    def __init__(self, job: Job, folder: RunFolder, display: Display, deadline: float | None, rewards: Rewards) -> None:
+    def __init__(
+        self, job: Job, folder: RunFolder, display: Display, deadline: float | None, rewards: Rewards, toolbox: Toolbox
+    ) -> None:
         self.job, self.folder, self.display, self.leads = job, folder, display, ranks.rank() == 0
         rewards.start()
-        self.engines = engines_of(job)
+        models = engines_of(job)
+        self.engines = {name: models[name] for name in job.blueprints}
         self.engine = self.engines[POLICY]
-        sampler = sampler_of(job, self.engine, rewards, self._pause_in_rollout, display.say, folder.keep_rollout)
-        self.recipe = recipe_of(job, self.engines, sampler)
+        sampler = sampler_of(
+            job, self.engine, rewards, toolbox, self._pause_in_rollout, display.say, folder.keep_rollout
+        )
+        self.recipe = recipe_of(job, models, sampler, traces_of(job, self.engine, toolbox, self._pause_in_rollout))
         self.saver = Saver(job, folder, self.engines, self.recipe)
         saved = choose_checkpoint(job.run, folder, display.say)
         self.progress = self.saver.restore(saved) if saved else Progress()
@@ -70,7 +76,7 @@ class Loop:
         self._evaluate_and_save(phase)
         if phase.round and (self.progress.step < phase.last or not phase.steps):
             earlier_model = self.folder.round_model(phase.round - 1)
-            self.recipe.begin(phase.round, phase.data.groups, self.folder.round(phase.round), earlier_model)
+            self.recipe.begin(phase.round, phase.data, self.folder.round(phase.round), earlier_model)
             self.clock.leave_out()
         while self.progress.step < phase.last:
             self._pause()

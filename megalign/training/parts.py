@@ -1,16 +1,23 @@
 """What a rank builds from a job: its engines, its sampler and its recipe."""
 
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from megalign.data.traces import TraceEncoder
 from megalign.engine.settings import Moe
 from megalign.recipes.critic import LocalCritic
 from megalign.recipes.online import Online, OnlineRecipe
 from megalign.recipes.recipe import Recipe
+from megalign.rollout.chat_tools import ChatTools
+from megalign.rollout.generator import Completion
 from megalign.rollout.hf import HfGenerator
 from megalign.rollout.rewards import Rewards
 from megalign.rollout.sampler import Sampler
-from megalign.training.job import CRITIC, POLICY, Job
+from megalign.rollout.settings import Sampling, TracingSettings
+from megalign.rollout.toolbox import Toolbox
+from megalign.rollout.tracer import Tracer, Traces, trace_stops
+from megalign.training.job import CRITIC, POLICY, TEACHER, Job
 from megalign.training.sources import encoder_of
 
 if TYPE_CHECKING:
@@ -26,17 +33,43 @@ def engines_of(job: Job) -> dict[str, "Engine"]:
     engines = {POLICY: Engine(job.blueprint, job.reference, optim=run.optim, moe=run.moe, **packing)}
     if job.critic and run.critic:
         engines[CRITIC] = Engine(job.critic, job.critic.checkpoint, optim=run.critic.optim, moe=Moe(), **packing)
+    if job.teacher:
+        engines[TEACHER] = Engine(job.teacher, job.teacher.checkpoint, optim=run.optim, moe=Moe(), **packing)
     return engines
 
 
-def generator_of(job: Job) -> HfGenerator:
-    return HfGenerator(job.checkpoint, job.run.precision, job.run.rollout.batch_size)
+def generator_of(job: Job, stops: list[list[int]] | None = None) -> HfGenerator:
+    return HfGenerator(job.checkpoint, job.run.precision, job.run.rollout.batch_size, stops)
+
+
+def traces_of(job: Job, engine: "Engine", toolbox: Toolbox, pause: Callable[[], None]) -> Traces | None:
+    """With the engine's weights of the moment. The ranks share the work, and each gets all the traces."""
+    if not (trace := job.run.wants.trace):
+        return None
+    assert isinstance(job.run.recipe, TracingSettings)
+    encoder = TraceEncoder(trace, encoder_of(job.run, job.checkpoint))
+    generator = generator_of(job, trace_stops(encoder))
+
+    def generate(texts: list[list[int]], sampling: Sampling) -> list[Completion]:
+        return [completion for (completion,) in generator.generate(texts, sampling, pause=pause)]
+
+    tracer = Tracer(job.run.recipe, encoder, generate, partial(toolbox.run_together, pause))
+
+    def traces(openings: list[list[int]]) -> list[list[int]]:
+        try:
+            generator.refit(engine.hf_weights())
+            return tracer.traces(openings)
+        finally:
+            generator.release()
+
+    return traces
 
 
 def sampler_of(
     job: Job,
     engine: "Engine",
     rewards: Rewards,
+    toolbox: Toolbox,
     pause: Callable[[], None],
     say: Callable[[str], None],
     keep: Callable[[int, Iterable[str]], None],
@@ -44,12 +77,20 @@ def sampler_of(
     if not (run := job.run).online:
         return None
     encoder = encoder_of(run, job.checkpoint)
-    return Sampler(run.rollout, generator_of(job), engine.hf_weights, encoder, rewards, run.seed, pause, say, keep)
+    tools = ChatTools(encoder, job.checkpoint.stop_tokens(), toolbox) if run.rollout.tools else None
+    return Sampler(
+        run.rollout, generator_of(job), engine.hf_weights, encoder, rewards, run.seed, pause, say, keep, tools
+    )
 
 
-def recipe_of(job: Job, models: Mapping[str, Any], sampler: Sampler | None = None) -> Recipe:
+def recipe_of(
+    job: Job, models: Mapping[str, Any], sampler: Sampler | None = None, traces: Traces | None = None
+) -> Recipe:
     run, kind = job.run, job.run.kind
-    if not issubclass(kind, OnlineRecipe):
-        return kind(run.recipe, models[POLICY])
     critic = LocalCritic(run.critic, models[CRITIC], job.steps) if run.critic else None
-    return kind(run.recipe, models[POLICY], Online(run.rollout, job.max_gap, run.lora.dropout > 0, sampler, critic))
+    online = Online(run.rollout, job.max_gap, run.lora.dropout > 0, sampler, critic)
+    recipe = (
+        kind(run.recipe, models[POLICY], online) if issubclass(kind, OnlineRecipe) else kind(run.recipe, models[POLICY])
+    )
+    vars(recipe).update({name: part for name, part in [("teacher", models.get(TEACHER)), ("traces", traces)] if part})
+    return recipe

@@ -3,6 +3,7 @@
 import copy
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -21,20 +22,20 @@ from megalign.bridge.checkpoint import Checkpoint
 from megalign.bridge.export import write_adapter
 from megalign.data.sample import Group, Sample, samples_of
 from megalign.engine.batch import Batch, Totals
-from megalign.engine.loss import LossFunction, Outputs
+from megalign.engine.loss import LossFunction, Outputs, Teacher
 from megalign.errors import UserError
 from megalign.recipes.critic import LocalCritic
 from megalign.recipes.online import OnlineRecipe
 from megalign.recipes.recipe import Recipe
 from megalign.training.fixed_rollout import fixed_rollout
-from megalign.training.job import CRITIC, POLICY, Job
+from megalign.training.job import CRITIC, POLICY, TEACHER, Job
 from megalign.training.parts import recipe_of
 
 
 def _load(checkpoint: Checkpoint) -> Any:
     logging.disable_progress_bar()
     weights = {name: checkpoint.tensor(name) for name in checkpoint.files if name != SCORE}
-    if checkpoint.scalar:
+    if not checkpoint.architecture.writes:
         # This head is never run.
         weights[HEAD] = weights[EMBEDDING]
     kind = MODEL_FOR_CAUSAL_LM_MAPPING[type(checkpoint.config)]
@@ -46,6 +47,8 @@ def _with_adapters(model: Any, adapters: Adapters, folder: Path) -> Any:
     from peft import PeftModel
 
     full = {f"{name}.weight": model.get_submodule(name).weight.detach() for name in adapters.full}
+    # The scalar head is kept apart here.
+    adapters = replace(adapters, model=replace(adapters.model, pooling=None))
     write_adapter(folder, "", adapters, ({name: adapters.start(name) for name in adapters.shapes} | full).items())
     return PeftModel.from_pretrained(model, str(folder), is_trainable=True).eval().get_base_model()
 
@@ -57,6 +60,10 @@ def _gradients(model: Any) -> dict[str, Tensor]:
         if parameter.grad is not None
     }
     return {name: gradient.contiguous().clone() for name, gradient in as_stored(model, found).items()}
+
+
+def _stacked(rows: list[Tensor]) -> Tensor:
+    return pad_sequence(rows, batch_first=True) if rows[0].ndim else torch.stack(rows)
 
 
 class _Plain:
@@ -83,26 +90,48 @@ class _Plain:
         seen, total, totals = [], torch.zeros((), dtype=torch.float64), Totals.of(groups)
         for group in groups:
             rows = [self._outputs(self.current, sample, **outputs) for sample in group]
-            out = Outputs(**{name: pad_sequence([row[name] for row in rows], batch_first=True) for name in rows[0]})
+            out = Outputs(**{name: _stacked([row[name] for row in rows]) for name in rows[0]})
             share = loss(out, Batch([group], totals, total.device)).value
             share.backward()
             total += share.detach()
-            seen += [tensor.detach() for row in rows for tensor in row.values()]
+            seen += [tensor.detach().flatten() for row in rows for tensor in row.values()]
         score = {} if self.score is None or self.score.grad is None else {SCORE: self.score.grad}
         return {"outputs": torch.cat(seen), "loss": total, **_gradients(self.current), **score}
 
     def _outputs(
-        self, model: Any, sample: Sample, temperature: float = 1.0, entropy: bool = False
+        self,
+        model: Any,
+        sample: Sample,
+        temperature: float = 1.0,
+        entropy: bool = False,
+        teacher: Teacher | None = None,
     ) -> dict[str, Tensor]:
         tokens, scored = torch.tensor(sample.tokens).long(), torch.tensor(sample.mask).nonzero()[:, 0]
-        if self.score is not None:
-            return {
-                "values": model.model(tokens[None], use_cache=False).last_hidden_state[0, scored - 1] @ self.score[0]
-            }
-        logits = model(tokens[None], logits_to_keep=scored - 1, use_cache=False).logits[0]
-        every = (logits / temperature).log_softmax(-1)
-        found = {"logprobs": every.gather(-1, tokens[scored, None])[:, 0]}
-        return found | ({"entropy": -(every.exp() * every).sum(-1)} if entropy else {})
+        architecture, found = self.blueprint.checkpoint.architecture, {}
+
+        def distribution(of: Any) -> Tensor:
+            return (of(tokens[None], logits_to_keep=scored - 1, use_cache=False).logits[0] / temperature).log_softmax(
+                -1
+            )
+
+        if teacher:
+            with torch.no_grad():
+                theirs = distribution(teacher.model.current)
+            first, second = (distribution(model), theirs)[:: 1 if teacher.reverse else -1]
+            return {"kl": (first.exp() * (first - second)).sum(-1)}
+        if architecture.writes:
+            every = distribution(model)
+            found = {"logprobs": every.gather(-1, tokens[scored, None])[:, 0]}
+            found |= {"entropy": -(every.exp() * every).sum(-1)} if entropy else {}
+        if self.score is None:
+            return found
+        values = model.model(tokens[None], use_cache=False).last_hidden_state[0] @ self.score[0]
+        if not architecture.pooling:
+            return {"values": values[scored - 1]}
+        last = max(
+            (place for place, token in enumerate(sample.tokens) if token != model.config.pad_token_id), default=0
+        )
+        return found | {"scores": values[last] if architecture.pooling == "last" else values.mean()}
 
 
 def losses_of(recipe: Recipe) -> dict[str, tuple[LossFunction, dict[str, Any]]]:
@@ -119,7 +148,8 @@ def write_expected(job: Job, groups: Sequence[Group], path: Path) -> Sequence[Gr
         name: _Plain(blueprint, job.reference, path.with_name(f"{path.name}.{name}.adapter"))
         for name, blueprint in job.blueprints.items()
     }
-    recipe = recipe_of(job, models)
+    teacher = {TEACHER: _Plain(job.teacher, job.teacher.checkpoint, path)} if job.teacher else {}
+    recipe = recipe_of(job, models | teacher)
     groups = fixed_rollout(groups, job.run.rollout, models[POLICY]) if job.run.online else groups
     if not (prepared := recipe.prepare(groups)):
         raise UserError("the method keeps none of these rows, so there is no step to compare: give more --rows")

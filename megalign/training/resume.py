@@ -21,6 +21,7 @@ MAY_CHANGE = [
     "output",
     "precision",
     "trust_remote_code",
+    "data.cache",
     "train.steps",
     "train.epochs",
     "train.microbatch_tokens",
@@ -38,11 +39,25 @@ MAY_CHANGE = [
     "rollout.batch_size",
     "rollout.max_gap",
     "rollout.save_every",
+    "rollout.tool_timeout",
+    "rollout.tool_workers",
     "rewards.*.timeout",
     "rewards.*.workers",
     "rewards.*.on_error",
+    "rewards.*.tool_timeout",
+    "rewards.*.tool_workers",
 ]
-PATHS = ("method", "model", "reference", "output", "data.train", "data.eval", "checkpoint.start_from")
+PATHS = (
+    "method",
+    "model",
+    "reference",
+    "output",
+    "data.train",
+    "data.eval",
+    "data.chat_template",
+    "distill.teacher",
+    "checkpoint.start_from",
+)
 
 
 def _flat(settings: dict[Any, Any], prefix: str = "") -> dict[str, Any]:
@@ -111,7 +126,7 @@ def check_start(job: Job, folder: RunFolder) -> bool:
         before = parse_stored(saved.index.settings)
     changed = changes(before, run, fork) if before else []
     if saved:
-        _check_contents(job, saved)
+        _check_contents(job, saved, fork)
     if fork and saved and (step := saved.index.progress.step):
         inside = next((phase for phase in job.phases if phase.round and phase.before < step < phase.last), None)
         if inside:
@@ -135,9 +150,11 @@ def _readable(path: Path) -> Saved | None:
         return None
 
 
-def _check_contents(job: Job, saved: Saved) -> None:
+def _check_contents(job: Job, saved: Saved, fork: bool) -> None:
     """A round that has not begun may be new, or have other data."""
     unbegun = [phase.data_key for phase in job.phases if phase.round and phase.before >= saved.index.progress.step]
+    # A fork may take another teacher.
+    unbegun += ["teacher"] * fork
     for key, source in job.inputs.items():
         if key not in unbegun and saved.index.fingerprints.get(key) != job.fingerprints[key]:
             name, cause = (

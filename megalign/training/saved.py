@@ -51,6 +51,8 @@ class Index(BaseModel):
     fingerprints: dict[str, str]
     base: str | None = None
     """The model that the run started from. In format 1 that is always its `model`."""
+    full: list[str] | None = None
+    """The modules that LoRA trains in full. Where it is absent, they are those of `lora.full`."""
     save_seconds: float
     recipe: str = Field(pattern=r"^recipe-[0-9a-f]{8}\.safetensors$")
     """The file of the recipe's state."""

@@ -123,6 +123,7 @@ class Saver:
             settings=dump_run(self.job.run),
             fingerprints=self.fingerprints,
             base=self.job.checkpoint.name,
+            full=list(adapters.full) if (adapters := self.job.blueprint.adapters) else None,
             save_seconds=seconds,
             recipe=name,
             files=files | {name: zlib.crc32(recipe)},

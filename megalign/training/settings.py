@@ -18,7 +18,7 @@ from megalign.engine.settings import MICROBATCH_TOKENS, Moe, Precision, Schedule
 from megalign.recipes import find_recipe
 from megalign.recipes.critic import CriticSettings
 from megalign.recipes.online import OnlineRecipe
-from megalign.recipes.recipe import Recipe
+from megalign.recipes.recipe import Recipe, Wants
 from megalign.rollout.settings import Reward, RolloutSettings
 from megalign.settings import Settings, one_or_many
 
@@ -79,7 +79,11 @@ class Run(Settings):
 
     @property
     def kind(self) -> type[Recipe]:
-        return find_recipe(self.method)
+        return find_recipe(self.method).variant(self.recipe)
+
+    @property
+    def wants(self) -> Wants:
+        return self.kind.wants(self.recipe)
 
     @property
     def online(self) -> bool:
@@ -97,4 +101,4 @@ class Run(Settings):
 
     def __setstate__(self, state: dict[Any, Any]) -> None:
         super().__setstate__(state)
-        vars(self)["recipe"] = self.kind.section.model_validate(self.recipe)
+        vars(self)["recipe"] = find_recipe(self.method).section.model_validate(self.recipe)

@@ -1,12 +1,16 @@
 """From a run's settings to its tokenised rows."""
 
+from contextlib import closing
 from dataclasses import dataclass
+from typing import Any
 
 from megalign.bridge.checkpoint import Checkpoint
 from megalign.data.chat import ChatEncoder
-from megalign.data.dataset import Dataset, Loader
-from megalign.data.prompts import PromptLoader
+from megalign.data.dataset import Dataset, load_sets, read_set
+from megalign.data.groups import Grouper
 from megalign.errors import UserError
+from megalign.rollout.chat_tools import ChatTools
+from megalign.rollout.toolbox import Toolbox
 from megalign.training.settings import Run
 
 
@@ -28,8 +32,6 @@ class Sources:
 
 def encoder_of(run: Run, checkpoint: Checkpoint) -> ChatEncoder:
     tokenizer = checkpoint.tokenizer()
-    if not tokenizer.chat_template:
-        raise UserError(f"model {run.model} has no chat template; put one in its folder as chat_template.jinja")
     if not tokenizer.is_fast:
         raise UserError(f"the tokenizer of {run.model} cannot say where its tokens lie: it needs a tokenizer.json")
     return ChatEncoder(tokenizer, run.data.template_kwargs)
@@ -39,12 +41,23 @@ def load_data(run: Run, checkpoint: Checkpoint) -> Sources:
     config, encoder = checkpoint.config, encoder_of(run, checkpoint)
     context = config.max_position_embeddings
     max_length = _longest_prompt(run, context) if run.online else run.data.max_length or context
-    loader = (PromptLoader if run.online else Loader)(run.data, encoder, run.kind.pairs, max_length, config.vocab_size)
+    wants, tools = run.wants, _tool_schemas(run, checkpoint, encoder)
+    grouper = Grouper(run.data, encoder, wants.rows, max_length, config.vocab_size, wants.margins, wants.trace, tools)
+    if wants.rows == "anything":
+        return Sources({0: read_set(grouper, str(run.data.eval))}, {})
     paths = run.kind.rounds(run.recipe) or {0: None}
     first, *others = dict.fromkeys(paths.values())
-    train, evals = loader.load(run.seed, first)
-    read = {first: train} | {path: loader.read(str(path)) for path in others}
+    train, evals = load_sets(grouper, run.seed, first)
+    read = {first: train} | {path: read_set(grouper, str(path), "train") for path in others}
     return Sources({number: read[path] for number, path in paths.items()}, evals)
+
+
+def _tool_schemas(run: Run, checkpoint: Checkpoint, encoder: ChatEncoder) -> list[Any] | None:
+    if not run.rollout.tools:
+        return None
+    with closing(Toolbox(run.rollout)) as toolbox:
+        ChatTools(encoder, checkpoint.stop_tokens(), toolbox).check()
+        return toolbox.schemas()
 
 
 def _longest_prompt(run: Run, context: int) -> int:

@@ -8,6 +8,7 @@ from megalign.platform import ranks, signals
 from megalign.platform.device import is_out_of_memory
 from megalign.platform.launch import run_on_ranks
 from megalign.rollout.rewards import Rewards
+from megalign.rollout.toolbox import Toolbox
 from megalign.training import fit, resume
 from megalign.training.display import Display
 from megalign.training.job import Job
@@ -53,9 +54,9 @@ def _begin(job: Job, folder: RunFolder) -> bool:
 
 def train_rank(job: Job, folder: RunFolder, deadline: float | None) -> None:
     try:
-        rewards = Rewards(job.run.rewards, job.run.precision)
-        with Display(job.steps, quiet=ranks.rank() > 0) as display, closing(rewards):
-            Loop(job, folder, display, deadline, rewards).run()
+        rewards, toolbox = Rewards(job.run.rewards, job.run.precision), Toolbox(job.tools)
+        with Display(job.steps, quiet=ranks.rank() > 0) as display, closing(rewards), closing(toolbox):
+            Loop(job, folder, display, deadline, rewards, toolbox).run()
     except (RuntimeError, MemoryError) as error:
         if is_out_of_memory(error):
             raise OutOfMemoryError(f"rank {ranks.rank()} ran out of memory: {first_line(error)}") from None

@@ -20,7 +20,7 @@ from megalign.platform import ranks
 from megalign.platform.launch import run_on_ranks
 from megalign.rollout.settings import Sampling
 from megalign.training.fixed_rollout import MOST_TOKENS
-from megalign.training.job import CRITIC, POLICY, Job
+from megalign.training.job import POLICY, Job
 from megalign.training.parts import engines_of, generator_of, recipe_of
 from megalign.training.plain import losses_of, write_expected
 
@@ -138,7 +138,8 @@ def _compare_engine(
         with safe_open(expected, "pt") as file:
             return file.get_tensor(f"{name}/{key}").double()
 
-    found = torch.cat([tensor for out in engine.forward(groups, **outputs) for tensor in vars(out).values()])
+    results = engine.forward(groups, **outputs)
+    found = torch.cat([tensor.flatten() for out in results for tensor in vars(out).values()])
     loss = engine.forward_backward(groups, loss_function, **outputs)["loss"]
     differences, norms = dict.fromkeys(job.blueprints[name].trained, math.inf), {}
     for key, gradient in engine.hf_gradients():
@@ -154,7 +155,7 @@ def _compare_engine(
         size = max(abs(wanted_loss), job.run.online)
         step = [
             Check(
-                "values" if name == CRITIC else "log-probs",
+                " and ".join(vars(results[0])).replace("logprobs", "log-probs").removesuffix(" and entropy"),
                 float((found - read("outputs")).abs().max()),
                 tolerance.logprobs,
             ),

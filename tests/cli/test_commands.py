@@ -45,7 +45,7 @@ def megalign(monkeypatch, capsys):
     [
         ("train.stepz=3", "the nearest known one is train.steps"),
         ("data.train=absent.jsonl", "cannot read absent.jsonl: No such file"),
-        ("data.eval=bad.jsonl", "bad.jsonl, line 1: not JSON Lines"),
+        ("data.eval=bad.jsonl", "bad.jsonl, line 1: not JSON"),
         ("model=./absent", "model ./absent was not found"),
         ("model=old", "model old has no config.json"),
         ("reference=./absent", "model ./absent was not found"),

@@ -1,16 +1,15 @@
 import pytest
 
 from megalign import UserError
-from megalign.data.chat import ChatEncoder
-from megalign.data.prompts import PromptLoader, prompts_of
-from megalign.data.settings import Data
-from tests.models import VOCABULARY, tiny_tokenizer, write_rows
+from megalign.data.prompts import prompts_of
+from tests import datasets
+from tests.models import tiny_tokenizer, write_rows
 
 USER, REPLY = {"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Yes?"}
 
 
-def load(**settings):
-    return PromptLoader(Data(**settings), ChatEncoder(tiny_tokenizer(), {}), False, 64, VOCABULARY).load(0)[0]
+def load(train=None, **settings):
+    return datasets.load(train, "prompt", 64, **settings)
 
 
 @pytest.mark.parametrize(
@@ -25,10 +24,12 @@ def load(**settings):
         {"question": "Hi", "answer": "#### 4"},
         {"input": "Hi", "output": "Yes?"},
         {"text": "Hi"},
+        {"conversations": [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Yes?"}]},
+        {"input": {"messages": [USER]}, "preferred_output": [REPLY], "non_preferred_output": [REPLY]},
     ],
 )
 def test_a_row_of_any_format_gives_its_prompt_and_none_of_its_answer(row):
-    (prompt,) = prompts_of(load(prompts=[row]).groups)
+    (prompt,) = prompts_of(load(prompts=[row]))
     assert (tiny_tokenizer().decode(prompt.tokens), prompt.text, prompt.scored) == (
         "<s>[user]Hi</s>[assistant]",
         "Hi",
@@ -42,7 +43,7 @@ def test_a_long_prompt_is_dropped_and_counted_and_a_changed_column_is_a_changed_
             train=str(write_rows(tmp_path / "rows.jsonl", [{"prompt": "x" * 200}, {"prompt": "Hi", "answer": answer}]))
         )
 
-    assert (with_answer(1).rows, with_answer(1).dropped) == ([1], {"longer than data.max_length=64": 1})
+    assert (list(with_answer(1).rows()), with_answer(1).tally.dropped) == ([1], {"longer than data.max_length=64": 1})
     assert with_answer(1).fingerprint() == with_answer(1).fingerprint() != with_answer(2).fingerprint()
 
 
@@ -56,4 +57,4 @@ def test_a_row_without_a_prompt_is_named(row, message):
 
 @pytest.mark.parametrize("key", ["instruction", "question"])
 def test_a_passage_stays_with_its_question(key):
-    assert prompts_of(load(prompts=[{key: "Who?", "context": "Ada did."}]).groups)[0].text == "Who?\n\nAda did."
+    assert prompts_of(load(prompts=[{key: "Who?", "context": "Ada did."}]))[0].text == "Who?\n\nAda did."

@@ -4,9 +4,10 @@ import re
 import pytest
 
 from megalign import UserError
-from megalign.data import files
-from megalign.data.records import read_records
-from tests.models import write_rows
+from megalign.data import place
+from megalign.data.records import read_record
+from megalign.data.settings import Data
+from tests.datasets import load
 
 USER, YES, NO = (
     {"role": role, "content": content}
@@ -16,8 +17,12 @@ TEXT = USER["content"]
 LINE = json.dumps({"prompt": TEXT, "completion": "1"}, ensure_ascii=False)
 
 
-def chats(path, format=None):
-    return [[record.prompt + answer for answer in record.answers] for record in read_records(str(path), format)]
+HUMAN, GPT = {"from": "human", "value": TEXT}, {"from": "gpt", "value": "1"}
+
+
+def chats(row, **settings):
+    record = read_record(row, Data(**settings))
+    return [record.prompt + answer for answer in record.answers]
 
 
 @pytest.mark.parametrize(
@@ -31,10 +36,16 @@ def chats(path, format=None):
         {"instruction": TEXT, "input": None, "output": "1"},
         {"prompt": TEXT, "completion": "1"},
         {"prompt": [USER], "completion": [YES]},
+        {"prompt": TEXT, "response": "1", "preference": "chosen"},
+        {"instruction": "Ça va?", "context": "Tell\u2028me", "response": "1", "text": "a copy"},
+        {"question": TEXT, "answer": 1},
+        {"input": TEXT, "output": "1"},
+        {"conversations": [HUMAN, {"From": "GPT", "Value": 1}]},
+        {"messages": repr([USER, YES])},
     ],
 )
-def test_every_format_of_one_answer_gives_the_same_chat(row, tmp_path):
-    assert chats(write_rows(tmp_path / "rows.jsonl", [row])) == [[[USER, YES]]]
+def test_every_format_of_one_answer_gives_the_same_chat(row):
+    assert chats(row) == [[USER, YES]]
 
 
 @pytest.mark.parametrize(
@@ -44,46 +55,60 @@ def test_every_format_of_one_answer_gives_the_same_chat(row, tmp_path):
         {"prompt": [USER], "chosen": [YES], "rejected": [NO]},
         {"chosen": [USER, YES], "rejected": [USER, NO]},
         {"prompt": TEXT, "chosen": [USER, YES], "rejected": [USER, NO], "messages": [USER, YES]},
+        {"input": {"messages": [USER], "tools": []}, "preferred_output": [YES], "non_preferred_output": [NO]},
+        {"conversations": [HUMAN], "chosen": GPT, "rejected": GPT | {"value": "No"}},
+        {"instruction": TEXT, "input": "", "chosen": "1", "rejected": "No"},
+        {"prompt": TEXT, "chosen_response": "1", "rejected_response": "No"},
+        {"chosen": {"messages": [USER, YES], "system": ""}, "rejected": {"messages": [USER, NO]}},
+        {"question": "Ça va?", "context": "Tell\u2028me", "pos_answer": {"answer": 1}, "neg_answer": {"answer": "No"}},
+        {"prompt": TEXT, "ranked": ["1", "No"]},
+        {"input": TEXT, "output": [{"score": 2, "text": "1"}, {"score": 1, "text": "No"}]},
     ],
 )
-def test_every_format_of_a_pair_gives_the_same_chats(row, tmp_path):
-    assert chats(write_rows(tmp_path / "rows.jsonl", [row])) == [[[USER, YES], [USER, NO]]]
+def test_every_format_of_a_pair_gives_the_same_chats(row):
+    assert chats(row) == [[USER, YES], [USER, NO]]
 
 
-def test_alpaca_history_comes_before_the_instruction(tmp_path):
+def test_alpaca_history_comes_before_the_instruction():
     row = {"instruction": TEXT, "output": "1", "history": [[TEXT, "No"]]}
-    assert chats(write_rows(tmp_path / "rows.jsonl", [row])) == [[[USER, NO, USER, YES]]]
+    assert chats(row) == [[USER, NO, USER, YES]]
 
 
-def test_a_named_format_outranks_detection_and_a_system_field_opens_the_chat(tmp_path):
+def test_a_named_format_outranks_detection_and_a_system_field_opens_the_chat():
     row = {"system": "Be brief", "messages": [USER, YES], "chosen": "a", "rejected": "b"}
     system = {"role": "system", "content": "Be brief"}
-    assert chats(write_rows(tmp_path / "rows.jsonl", [row]), "messages") == [[[system, USER, YES]]]
+    assert chats(row, format="messages") == [[system, USER, YES]]
 
 
-@pytest.mark.parametrize(
-    "content",
-    [
-        f"{LINE}\n{LINE}".encode(),
-        f"{LINE}\r\n\r\n  \r\n{LINE}\r\n".encode("utf-8-sig"),
-        f"{LINE}\r{LINE}\r".encode(),
-        f"{LINE}\r\n{LINE}\r\n".encode("utf-16"),
-        f"{LINE}\n{LINE}\n".encode("utf-16-be"),
-        f"{LINE}\n".encode("utf-8-sig") * 2,
-    ],
-)
-def test_a_file_as_people_save_it_reads_like_a_clean_one(content, tmp_path):
-    (tmp_path / "rows.json").write_bytes(content)
-    assert chats(tmp_path / "rows.json") == [[[USER, YES]]] * 2
+def test_columns_reach_into_a_row_and_outrank_its_own_format():
+    row = {"Query": TEXT, "answers": {"text": ["1", "2"]}, "chosen": "a", "rejected": "b"}
+    assert chats(row, columns={"prompt": "query", "completion": "answers.text.0"}) == [[USER, YES]]
+    assert chats(row, columns={"prompt": "query"}, format="preference")[0][0] == USER
+    with pytest.raises(ValueError, match="the row has no 'reply'"):
+        chats(row, columns={"prompt": "query", "completion": "reply"})
+
+
+def test_sharegpt_calls_and_lmflow_tools_become_what_templates_read():
+    call, tool = {"name": "f", "arguments": {"a": 1}}, {"name": "f", "parameters": {}}
+    turns = [HUMAN, {"from": "function_call", "value": json.dumps(call)}, {"from": "observation", "value": "2"}, GPT]
+    record = read_record({"conversations": turns, "tools": json.dumps([tool])}, Data())
+    assert record.tools == [{"type": "function", "function": tool}]
+    assert record.answers[0][1:3] == [
+        {"role": "assistant", "content": "", "tool_calls": [{"type": "function", "function": call}]},
+        {"role": "tool", "content": "2"},
+    ]
+    assert chats({"messages": [USER, YES], "system": "", "tools": [""]}) == [[USER, YES]]
+    assert chats({"messages": [USER, YES], "system": "Be", "tools": ["f adds"]})[0][0]["content"] == "Be\nf adds"
 
 
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        (b'{"prompt": "a", "completion": ', "not JSON Lines"),
-        (b"[1, 2]", "found a list"),
+        (b'{"prompt": "a", "completion": ', "not JSON"),
+        (b"1", "must be a JSON object"),
         (b'{"prompt": "caf\xe9", "completion": "b"}', "not UTF-8"),
-        (b"[" * 50_000, "nested too deeply"),
+        (b'{"a": ' + b"[" * 50_000, "nested too deeply"),
+        (b'{"a": ' + b"[" * 100 + b"]" * 100 + b"}", "at most 100 levels"),
         (b'"' + b"a" * 200_000, "at most 100,000 characters"),
         (b'{"question": "a"}', "the fields (question) are of no known format"),
         (b'{"instruction": "a", "output": null}', "no 'output'"),
@@ -99,7 +124,7 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(content, tmp_path):
     ids=lambda value: str(value)[:30],
 )
 def test_a_bad_row_is_reported_with_its_file_and_line(line, message, tmp_path, monkeypatch):
-    monkeypatch.setattr(files, "MAX_ROW_CHARACTERS", 100_000)
+    monkeypatch.setattr(place, "MAX_ROW_CHARACTERS", 100_000)
     (tmp_path / "rows.jsonl").write_bytes(f"{LINE}\n\n".encode() + line)
     with pytest.raises(UserError, match=rf"rows\.jsonl, line 3: .*{re.escape(message)}"):
-        chats(tmp_path / "rows.jsonl")
+        load(tmp_path / "rows.jsonl")

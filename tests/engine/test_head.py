@@ -5,6 +5,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from megalign.engine import head
+from megalign.engine.divergence import Divergence, Lesson
 from megalign.engine.head import Softmax
 
 ALONE = SimpleNamespace(rank=lambda: 0, size=lambda: 1)
@@ -36,6 +37,27 @@ def test_chunks_give_the_values_and_gradients_of_a_full_softmax_without_its_logi
         found = head.TargetLogprobs.apply(hidden, weight, targets, softmax, ALONE)
         gradients = torch.autograd.grad(found, (hidden, weight), grad)
     torch.testing.assert_close(found, wanted.float())
+    for gradient, exact in zip(gradients, torch.autograd.grad(wanted, (hidden, weight), grad), strict=True):
+        assert (gradient - exact).norm() < 1e-5 * exact.norm()
+    assert largest.elements == 100 * head.MIN_CHUNK
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_chunks_give_the_kl_of_two_full_softmaxes_without_their_logits(reverse, monkeypatch):
+    monkeypatch.setattr(head, "CHUNK_ELEMENTS", 1)
+    torch.manual_seed(0)
+    hidden, weight = torch.randn(100, 8, requires_grad=True), torch.randn(5000, 8, requires_grad=True)
+    lesson, grad = (
+        Lesson(torch.randn(100, 6), torch.randn(5000, 6), Softmax(4700, None, 0.7), reverse),
+        torch.randn(100),
+    )
+    logits = [3 * (hidden.double() @ weight.double().T / 3).tanh(), lesson.hidden.double() @ lesson.weight.double().T]
+    student, teacher = (torch.distributions.Categorical(logits=each[:, :4700] / 0.7) for each in logits)
+    wanted = torch.distributions.kl_divergence(*(student, teacher) if reverse else (teacher, student))
+    with LargestResult() as largest:
+        found = Divergence.apply(hidden, weight, lesson, Softmax(4700, 3.0, 0.7), ALONE)
+        gradients = torch.autograd.grad(found, (hidden, weight), grad)
+    torch.testing.assert_close(found, wanted.float(), rtol=1e-5, atol=1e-5)
     for gradient, exact in zip(gradients, torch.autograd.grad(wanted, (hidden, weight), grad), strict=True):
         assert (gradient - exact).norm() < 1e-5 * exact.norm()
     assert largest.elements == 100 * head.MIN_CHUNK

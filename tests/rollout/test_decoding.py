@@ -12,7 +12,6 @@ from megalign import Sampling, UserError
 from megalign.bridge.checkpoint import Checkpoint
 from megalign.rollout import refit
 from megalign.rollout.decoding import decode, draw
-from megalign.rollout.hf import stop_tokens
 from megalign.rollout.hollow import HollowModel
 from tests import reference
 from tests.models import FAMILIES, MORE_FAMILIES
@@ -30,7 +29,7 @@ def filled(folder):
 def answers(model, sampling, stops=STOPS):
     draws = torch.rand(6, sampling.max_new_tokens, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
     device, done = model.module.device, []
-    sources, stops = torch.tensor([0, 0, 0, 1, 1, 1], device=device), torch.tensor(stops, device=device)
+    sources, stops = torch.tensor([0, 0, 0, 1, 1, 1], device=device), [[stop] for stop in stops]
     list(decode(model.module, PROMPTS, sources, draws.to(device), sampling, stops, done))
     return done
 
@@ -78,9 +77,9 @@ def test_tokens_are_drawn_with_the_probabilities_of_transformers(spread, top_p):
 def test_stop_tokens_are_the_generation_configs(tiny, tmp_path):
     folder = shutil.copytree(tiny(), tmp_path / "model")
     (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [7, 9], "top_k": 1}))
-    assert stop_tokens(Checkpoint.open(folder)) == [7, 9]
+    assert Checkpoint.open(folder).stop_tokens() == [7, 9]
     (folder / "generation_config.json").unlink()
-    assert stop_tokens(Checkpoint.open(folder)) == [1]
+    assert Checkpoint.open(folder).stop_tokens() == [1]
 
 
 @pytest.mark.parametrize("family", ["llama", "mixtral", "deepseek_v3"])

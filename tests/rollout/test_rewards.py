@@ -11,22 +11,19 @@ import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from megalign import UserError
-from megalign.data.chat import ChatEncoder
-from megalign.data.prompts import PromptLoader, prompts_of
-from megalign.data.settings import Data
+from megalign.data.prompts import prompts_of
 from megalign.platform import ranks
 from megalign.rollout.classifier import ClassifierReward
 from megalign.rollout.function import FunctionReward
 from megalign.rollout.maths import right_answer
 from megalign.rollout.rewards import Rewards, check_rewards
 from megalign.rollout.settings import Reward
-from tests.models import VOCABULARY, tiny_tokenizer
+from tests.datasets import load
 from tests.online import REWARDS
 
 
 def prompts(*rows):
-    loader = PromptLoader(Data(prompts=list(rows)), ChatEncoder(tiny_tokenizer(), {}), False, 10**6, VOCABULARY)
-    return prompts_of(loader.load(0)[0].groups)
+    return prompts_of(load(need="prompt", prompts=list(rows)))
 
 
 def score(rewards, rows, completions=("a", "bb")):
@@ -97,10 +94,7 @@ def test_math_gives_1_for_an_equal_answer_and_0_for_any_other(gold, right, wrong
 
 
 def test_math_knows_every_answer_of_gsm8k(shared_data):
-    loader = PromptLoader(Data(train="-"), ChatEncoder(tiny_tokenizer(), {}), False, 10**6, VOCABULARY)
-    golds = [
-        prompt.row["answer"] for prompt in prompts_of(loader.read(str(shared_data / "gsm8k" / "test.jsonl")).groups)
-    ]
+    golds = [prompt.row["answer"] for prompt in prompts_of(load(shared_data / "gsm8k" / "test.jsonl", "prompt"))]
     golds = [gold for number, gold in enumerate(golds) if number < 40 or not gold.split()[-1].isdigit()]
     numbers = [int(gold.split()[-1].replace(",", "")) for gold in golds]
     for shift in (0, 1):

@@ -9,6 +9,7 @@ from transformers import get_scheduler
 from megalign import UserError
 from megalign.engine.settings import ScheduledOptim
 from megalign.recipes import RECIPES
+from megalign.recipes.online import OnlineRecipe
 from megalign.training.config import dump_run, load_run
 
 REQUIRED = ["model=m", "data.train=rows.jsonl"]
@@ -49,7 +50,12 @@ def test_text_stays_text_and_saved_settings_load_again(text, tmp_path):
         ("optim.lr=nan", "optim.lr=nan: Input should be a finite number"),
         ("optim.min_lr=1", "above optim.lr"),
         ("optim.betas=[0.9", "optim.betas, line 1"),
-        ("dpo.loss=ipo", "dpo.loss=ipo: Input should be 'sigmoid'"),
+        ("dpo.loss=kto", "dpo.loss=kto: Input should be 'sigmoid'"),
+        ("dpo={loss: ipo, margin: 1}", "dpo: ipo has no margin"),
+        ("dpo={loss: hinge, label_smoothing: 0.1}", "label_smoothing is for sigmoid"),
+        ("data.columns.query=prompt", "query is no field of a format"),
+        ("data.train=[a, {path: b, weight: 2}]", "every part of a mix a weight"),
+        ("data.train=[{path: b, weight: 0}]", "greater than 0"),
         ("data.eval=2", "data.eval=2: a fraction to hold out lies between 0 and 1"),
         ("data.template_kwargs.tokenize=true", "tokenize is set by megalign"),
         ("model=null", "model is required"),
@@ -151,10 +157,10 @@ def test_the_recipe_files_load(path):
 
 @pytest.mark.parametrize("method", RECIPES)
 def test_the_manual_lists_every_key(method):
-    manual = "".join(
-        (ROOT / "docs" / f"{page}.md").read_text() for page in ("settings", "online", "rewards", "iterative_dpo")
+    manual = "".join(page.read_text() for page in ROOT.glob("docs/*.md"))
+    online = ["rewards=math"] * issubclass(RECIPES[method], OnlineRecipe) + ["distill.teacher=t"] * (
+        method == "distill"
     )
-    online = ["rewards=math"] * (method not in ("sft", "dpo"))
     for name, value in dump_run(load_run(method, REQUIRED + online)).items():
         section = value[0] if name == "rewards" else value
         for key in [f"{name}.{key}" for key in section] if isinstance(section, dict) else [name]:

@@ -1,0 +1,18 @@
+from megalign.cli.arguments import Overrides
+from megalign.errors import UserError
+
+
+def score(overrides: Overrides = None) -> None:
+    """Score data.eval with a reward model, and write a JSON line a row to the file that output names."""
+    from megalign.training.config import load_run
+
+    run = load_run("tool_reward", overrides or [], needs_data=False)
+    if not isinstance(run.data.eval, str) or not run.output:
+        raise UserError("score needs model=NAME data.eval=FILE output=FILE")
+
+    from megalign.platform import ranks
+    from megalign.training import score as scoring
+
+    summary = scoring.score(run)
+    if ranks.rank() == 0:
+        print(summary)

@@ -1,0 +1,123 @@
+"""Tokenise an origin once, in parallel, and find the result again while nothing that went into it has changed."""
+
+import fcntl
+import hashlib
+import json
+import os
+import re
+import shutil
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import fields
+from functools import cache
+from importlib.metadata import version
+from pathlib import Path
+from uuid import uuid4
+
+from megalign.data.groups import Grouper
+from megalign.data.origins import Origin
+from megalign.data.place import Place, Row
+from megalign.data.settings import FIELDS
+from megalign.data.store import Piece, Store, pack, write_store
+from megalign.errors import UserError
+from megalign.platform.disk import publish
+from megalign.platform.pool import map_in_processes
+
+CHUNK_ROWS = 256
+UNUSED_SECONDS = 30 * 86400
+OURS = re.compile(r"tokens-[0-9a-f]{32}(\.lock|\.[0-9a-f]{32})?")
+
+
+def tokenised(origin: Origin, grouper: Grouper) -> Store:
+    root = _root(grouper.settings.cache)
+    key = json.dumps([origin.identity(), _identity(grouper)], sort_keys=True, default=str)
+    folder = root / f"tokens-{hashlib.sha256(key.encode()).hexdigest()[:32]}"
+    if store := _open(folder):
+        return store
+    try:
+        root.mkdir(parents=True, exist_ok=True)
+        with _alone(folder):
+            return _open(folder) or _build(folder, origin, grouper)
+    except OSError as error:
+        raise UserError(f"cannot write tokens to {root}: {error.strerror}; data.cache names another folder") from error
+
+
+def _root(given: str | None) -> Path:
+    """A container often has no home that can be written to."""
+    if given:
+        return Path(given).expanduser().resolve()
+    with suppress(OSError, RuntimeError):
+        root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").resolve() / "megalign"
+        root.mkdir(parents=True, exist_ok=True)
+        if os.access(root, os.W_OK):
+            return root
+    root = Path(tempfile.gettempdir()) / f"megalign-cache-{os.getuid()}"
+    with suppress(OSError):
+        root.mkdir(0o700, exist_ok=True)
+        if root.lstat().st_uid == os.getuid():
+            return root
+    raise UserError("there is no folder to write tokens to: set data.cache")
+
+
+def _identity(grouper: Grouper) -> object:
+    tokenizer = grouper.chats.tokenizer
+    tokenizer("")  # A first call resets the truncation and padding that a tokenizer's file may hold.
+    settings = grouper.settings.model_dump(exclude={"train", "prompts", "eval", "shuffle", "cache"})
+    own = {each.name: getattr(grouper, each.name) for each in fields(grouper)}
+    tokens = [tokenizer.backend_tokenizer.to_str(), tokenizer.special_tokens_map, tokenizer.split_special_tokens]
+    return own | {"settings": settings, "chats": [*tokens, tokenizer.chat_template], "code": _code()}
+
+
+@cache
+def _code() -> list[str]:
+    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    return [hashlib.sha256(sources).hexdigest(), *map(version, ("transformers", "tokenizers"))]
+
+
+def _open(folder: Path) -> Store | None:
+    with suppress(OSError):
+        os.utime(folder)
+    try:
+        return Store(folder)
+    except (OSError, ValueError):
+        return None
+
+
+@contextmanager
+def _alone(folder: Path) -> Iterator[None]:
+    """One rank tokenises while the others wait. Where a file system has no locks, each does."""
+    with folder.with_suffix(".lock").open("a") as lock:
+        with suppress(OSError):
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            for abandoned in [folder, *folder.parent.glob(f"{folder.name}.*")] * (not _open(folder)):
+                shutil.rmtree(abandoned, ignore_errors=True)
+        yield
+
+
+def _build(folder: Path, origin: Origin, grouper: Grouper) -> Store:
+    def encode(chunk: tuple[tuple[Place, Row], ...]) -> Piece:
+        return pack((place, grouper.encode(place, row)) for place, row in chunk)
+
+    _forget_unused(folder.parent)
+    columns = [name.strip().lower() for name in grouper.settings.columns.values()]
+    known = {*FIELDS, *columns, *(name.partition(".")[0] for name in columns)}
+    partial = folder.with_suffix(f".{uuid4().hex}")
+    partial.mkdir()
+    try:
+        write_store(partial, map_in_processes(encode, grouper.joined(origin.rows(known)), CHUNK_ROWS))
+        publish(partial, folder)
+    except OSError:
+        if not _open(folder):
+            raise
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+    return Store(folder)
+
+
+def _forget_unused(root: Path) -> None:
+    for path in root.iterdir():
+        with suppress(OSError):
+            if OURS.fullmatch(path.name) and path.stat().st_mtime < time.time() - UNUSED_SECONDS:
+                shutil.rmtree(path) if path.is_dir() else path.unlink()

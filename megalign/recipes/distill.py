@@ -1,0 +1,71 @@
+"""Distillation: the KL between a teacher's next-token distributions and the model's, on given or sampled answers."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, Literal
+
+from pydantic import Field, PositiveFloat
+
+from megalign.data.sample import Group, samples_of
+from megalign.engine.loss import Loss, Outputs, Teacher
+from megalign.recipes.online import OnlineRecipe, singles
+from megalign.recipes.recipe import Model, Recipe, Step, Wants
+from megalign.settings import Settings
+
+if TYPE_CHECKING:
+    from megalign.engine.batch import Batch
+    from megalign.rollout.rollout import Rollout
+
+
+class DistillSettings(Settings):
+    teacher: str = Field(min_length=1)
+    kl: Literal["forward", "reverse"] = "forward"
+    temperature: PositiveFloat = 1.0
+    answers: Literal["given", "generated"] = "given"
+
+
+class Distill(Recipe):
+    section = DistillSettings
+    teacher: Model
+
+    @classmethod
+    def variant(cls, settings: Any) -> type[Recipe]:
+        return OnPolicyDistill if settings.answers == "generated" and cls is Distill else cls
+
+    @classmethod
+    def wants(cls, settings: Any) -> Wants:
+        return replace(super().wants(settings), reference=False, teacher=settings.teacher)
+
+    @property
+    def outputs(self) -> dict[str, Any]:
+        return {
+            "temperature": self.settings.temperature,
+            "teacher": Teacher(self.teacher, self.settings.kl == "reverse"),
+        }
+
+    def loss(self, out: Outputs, batch: "Batch") -> Loss:
+        return Loss(batch.token_mean(out.kl))
+
+
+class OnPolicyDistill(Distill, OnlineRecipe):
+    """As in Agarwal et al. (2024), no gradient flows through the sampling. Rewards are only reported."""
+
+    lr = Recipe.lr
+    samples = 1
+
+    @classmethod
+    def uses_rewards(cls) -> bool:
+        return False
+
+    def prepare(self, groups: Sequence[Group]) -> Sequence[Group]:
+        return singles([sample for sample in samples_of(groups) if not self.is_masked(sample)])
+
+    def step(self, rows: Sequence[Group], step: Step) -> dict[str, float]:
+        rollout, metrics = self.sampler.roll(rows, step.number)
+        metrics["logprob_gap"] = self.gap_of(rollout.samples())
+        return self.update(self.prepare([rollout.samples()]), step) | metrics
+
+    def sums_of(self, rollout: "Rollout") -> dict[str, float]:
+        sums = super().sums_of(rollout)
+        loss = self.model.evaluate(singles(rollout.samples()), self.loss, **self.outputs)["loss"]
+        return sums | {"loss": loss * sums["length"]}

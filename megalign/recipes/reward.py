@@ -1,0 +1,73 @@
+"""A reward model: Bradley-Terry over a row's ranked answers, or regression on their labels."""
+
+from typing import TYPE_CHECKING, Any, Literal, Self
+
+from pydantic import NonNegativeFloat, model_validator
+
+from megalign.bridge.settings import Pooling, Scoring
+from megalign.engine.loss import Loss, Outputs
+from megalign.recipes.recipe import Recipe, Wants
+from megalign.settings import Settings
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from megalign.engine.batch import Batch
+
+
+class RankingSettings(Settings):
+    pooling: Pooling = "last"
+    margin: NonNegativeFloat = 0.0
+    margin_scale: NonNegativeFloat = 1.0
+    centring: NonNegativeFloat = 0.0
+
+
+class RewardSettings(RankingSettings):
+    loss: Literal["ranking", "regression"] = "ranking"
+
+    @model_validator(mode="after")
+    def _suit_the_loss(self) -> Self:
+        if self.loss == "regression" and (self.margin or self.centring):
+            raise ValueError("margin and centring are for ranking, not regression")
+        return self
+
+
+class Reward(Recipe):
+    section = RewardSettings
+    pairs = True
+
+    @classmethod
+    def wants(cls, settings: Any) -> Wants:
+        rows: Any = "ranking" if settings.loss == "ranking" else "rating"
+        return Wants(rows, margins=True, scoring=Scoring(pooling=settings.pooling))
+
+    def loss(self, out: Outputs, batch: "Batch") -> Loss:
+        if self.settings.loss == "ranking":
+            return ranking_loss(out, batch, self.settings)
+        errors = out.scores - batch["label"]
+        return Loss(
+            batch.sample_mean(errors.square()),
+            error=batch.sample_mean(errors.abs()),
+            mean_score=batch.sample_mean(out.scores),
+        )
+
+
+def ranking_loss(out: Outputs, batch: "Batch", settings: RankingSettings) -> Loss:
+    """A row counts once, however many answers it has: its loss is the mean over its pairs that are not tied."""
+    from torch.nn.functional import logsigmoid
+
+    ranks, rows = batch["rank"], batch.groups
+    better, worse = ((rows[:, None] == rows) & (ranks[:, None] > ranks)).nonzero().T
+
+    def mean(values: "Tensor") -> "Tensor":
+        by_row = out.scores.new_zeros(batch.group_count)
+        return batch.group_mean(by_row.scatter_reduce(0, rows[better], values.float(), "mean", include_self=False))
+
+    chosen, rejected = out.scores[better], out.scores[worse]
+    least = settings.margin + settings.margin_scale * batch["margin"][better]
+    return Loss(
+        mean(-logsigmoid(chosen - rejected - least) + settings.centring * (chosen + rejected).square()),
+        accuracy=mean(chosen > rejected),
+        margin=mean(chosen - rejected),
+        mean_score=batch.sample_mean(out.scores),
+    )

@@ -1,0 +1,55 @@
+"""A tool-augmented reward model (Themis; Li et al., 2023): it writes a trace of tool calls, and scores that."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from pydantic import NonNegativeFloat
+
+from megalign.bridge.settings import Scoring
+from megalign.data.sample import Group, Sample, samples_of
+from megalign.data.settings import TraceFormat, TraceSettings
+from megalign.engine.loss import Loss, LossFunction, Outputs
+from megalign.recipes.recipe import Recipe, Wants
+from megalign.recipes.reward import RankingSettings, ranking_loss
+from megalign.rollout.settings import TracingSettings
+
+if TYPE_CHECKING:
+    from megalign.engine.batch import Batch
+    from megalign.rollout.tracer import Traces
+
+
+class ToolRewardSettings(TracingSettings, TraceSettings, RankingSettings):
+    ranking_weight: NonNegativeFloat = 0.5
+    lm_weight: NonNegativeFloat = 1.0
+
+
+class ToolReward(Recipe):
+    section = ToolRewardSettings
+    pairs = True
+    may_change = ("tool_reward.tool_timeout", "tool_reward.tool_workers")
+    traces: "Traces"
+
+    @classmethod
+    def wants(cls, settings: Any) -> Wants:
+        layout, trace = (
+            kind(**settings.model_dump(include=set(kind.model_fields))) for kind in (TraceFormat, TraceSettings)
+        )
+        assert isinstance(trace, TraceSettings)
+        return Wants("ranking", margins=True, scoring=Scoring(pooling=settings.pooling, trace=layout), trace=trace)
+
+    def loss(self, out: Outputs, batch: "Batch") -> Loss:
+        ranking, lm_loss = ranking_loss(out, batch, self.settings), batch.token_mean(-out.logprobs)
+        total = self.settings.ranking_weight * ranking.value + self.settings.lm_weight * lm_loss
+        return Loss(total, ranking_loss=ranking.value, lm_loss=lm_loss, **ranking.metrics)
+
+    def held_out(self, rows: Sequence[Group]) -> tuple[Sequence[Group], LossFunction]:
+        """A stored trace states the verdict, so the model writes its own."""
+        openings = [sample.tokens[: int(sample.values["opening"])].tolist() for sample in samples_of(rows)]
+        texts = (opening + trace for opening, trace in zip(openings, self.traces(openings), strict=True))
+        groups = [
+            [Sample(text, np.zeros(len(text)), each.values) for each, text in zip(group, texts, strict=False)]
+            for group in rows
+        ]
+        return groups, partial(ranking_loss, settings=self.settings)

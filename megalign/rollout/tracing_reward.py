@@ -1,0 +1,67 @@
+"""A tool-augmented reward model as a reward: it writes a trace for each answer, and then scores that."""
+
+from collections import deque
+from collections.abc import Sequence
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM
+from transformers.utils import logging
+
+from megalign.data.chat import ChatEncoder
+from megalign.data.prompts import Prompt
+from megalign.data.settings import TraceSettings
+from megalign.data.traces import TraceEncoder
+from megalign.rollout.classifier import ClassifierReward
+from megalign.rollout.decoding import decode
+from megalign.rollout.generator import Completion
+from megalign.rollout.settings import Reward, Sampling
+from megalign.rollout.toolbox import Toolbox
+from megalign.rollout.tracer import Tracer, trace_stops
+
+
+class TracingReward(ClassifierReward):
+    def __init__(self, reward: Reward, precision: str) -> None:
+        super().__init__(reward, precision)
+        assert self.scoring.trace
+        self.encoder = TraceEncoder(TraceSettings(**self.scoring.trace.model_dump()), ChatEncoder(self.tokenizer, {}))
+        self.toolbox = Toolbox(reward)
+
+    @cached_property
+    def model(self) -> Any:
+        """The classifier, with a language model on the same layers as its `writer`."""
+        level = logging.get_verbosity()
+        # Each class reports the other's head as unused.
+        logging.set_verbosity_error()
+        try:
+            writer = self._load(AutoModelForCausalLM)
+            model = super().model
+        finally:
+            logging.set_verbosity(level)
+        model.model, model.writer = writer.model, writer
+        return model
+
+    def start(self) -> None:
+        self.toolbox.schemas()
+        super().start()
+
+    def close(self) -> None:
+        self.toolbox.close()
+        super().close()
+
+    def _score(self, model: Any, prompt: Prompt, completions: Sequence[str]) -> list[float]:
+        """A text that is too long loses its start."""
+        room = max(1, self.limit - self.reward.trace_tokens - 1)
+        pieces = [self.encoder.opening(prompt.chat, prompt.row, completion) for completion in completions]
+        openings = [[token for ids, _ in opening for token in ids][-room:] for opening in pieces]
+        tracer = Tracer(self.reward, self.encoder, partial(self._generate, model.writer), self.toolbox.run)
+        texts = [opening + trace for opening, trace in zip(openings, tracer.traces(openings), strict=True)]
+        return self._read(model, [{"input_ids": text, "attention_mask": [1] * len(text)} for text in texts])
+
+    def _generate(self, writer: Any, texts: list[list[int]], sampling: Sampling) -> list[Completion]:
+        done: list[Completion] = []
+        sources = torch.arange(len(texts), device=writer.device)
+        draws = torch.zeros(len(texts), sampling.max_new_tokens, device=writer.device)
+        deque(decode(writer, texts, sources, draws, sampling, trace_stops(self.encoder), done), maxlen=0)
+        return done

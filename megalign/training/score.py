@@ -1,0 +1,115 @@
+"""Score a file's answers with a reward model, under any layout."""
+
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from dataclasses import replace
+from itertools import islice
+from pathlib import Path
+from typing import Any
+from uuid import uuid4
+
+import numpy as np
+
+from megalign.bridge.architecture import SCORE
+from megalign.bridge.checkpoint import Checkpoint
+from megalign.bridge.settings import Scoring
+from megalign.data.sample import Group, samples_of
+from megalign.errors import NonFiniteError, UserError
+from megalign.platform import ranks
+from megalign.platform.disk import is_there, publish
+from megalign.platform.launch import run_on_ranks
+from megalign.recipes.recipe import Recipe, Wants
+from megalign.recipes.reward import RewardSettings
+from megalign.rollout.toolbox import Toolbox
+from megalign.training.job import POLICY, Job
+from megalign.training.parts import engines_of, recipe_of, traces_of
+from megalign.training.settings import Run
+
+BATCHES = 4
+"""Of `train.batch_size` rows, scored together."""
+
+
+class ScoreRun(Run):
+    @property
+    def wants(self) -> Wants:
+        return replace(super().wants, rows="anything")
+
+
+def score(run: Run) -> str:
+    """`run` is a `tool_reward` one, for that section's tools. The model says what it really is. Gives a summary."""
+    assert run.output
+    output = Path(run.output).expanduser()
+    if ranks.from_leader(is_there(output)):
+        raise UserError(f"output={run.output} exists already")
+    scoring = Checkpoint.open(run.model, run.trust_remote_code, scalar=True).as_stored().scoring or Scoring()
+    own: dict[str, Any] = {"method": "reward", "recipe": RewardSettings(pooling=scoring.pooling)}
+    if scoring.trace:
+        own = {"recipe": run.recipe.model_copy(update={"pooling": scoring.pooling, **scoring.trace.model_dump()})}
+    job = Job.prepare(ScoreRun(**dict(run) | own))
+    if SCORE not in job.checkpoint.files:
+        raise UserError(f"model {run.model} is no reward model: it has no {SCORE}")
+    if ranks.rank() == 0:
+        print(job.data.train.summary(), flush=True)
+    return run_on_ranks(job.ranks, score_rank, job, output)
+
+
+def score_rank(job: Job, output: Path) -> str:
+    partial, data, size = (
+        output.with_name(f".{output.name}.{uuid4().hex[:8]}"),
+        job.data.train,
+        BATCHES * job.run.train.batch_size,
+    )
+    written, right, pairs, rows = 0, 0.0, 0, data.rows()
+
+    def append(lines: list[dict[str, Any]]) -> None:
+        def write() -> None:
+            output.parent.mkdir(parents=True, exist_ok=True)
+            with partial.open("a", encoding="utf-8") as file:
+                file.writelines(json.dumps(line, ensure_ascii=False) + "\n" for line in lines)
+
+        ranks.on_leader(write)
+
+    def unscored(stop: int) -> list[dict[str, Any]]:
+        return [{"row": row, "score": None, "scores": None} for row in range(written, stop)]
+
+    try:
+        ranks.connect()
+        append([])
+        with closing(Toolbox(job.tools)) as toolbox:
+            engines = engines_of(job)
+            recipe = recipe_of(job, engines, traces=traces_of(job, engines[POLICY], toolbox, lambda: None))
+            for start in range(0, len(data), size):
+                groups, lines = data[start : start + size], []
+                for group, found, row in zip(groups, _scores(job, recipe, groups), rows, strict=False):
+                    if not np.isfinite(found["scores"]).all():
+                        raise NonFiniteError(f"row {row} has the scores {found['scores']}")
+                    lines += [*unscored(row), {"row": row, "score": found["scores"][0], **found}]
+                    written = row + 1
+                    if len(agreement := _agreement(group, found["scores"])):
+                        right, pairs = right + agreement.mean(), pairs + 1
+                append(lines)
+        append(unscored(data.tally.rows))
+        ranks.on_leader(lambda: publish(partial, output))
+    finally:
+        if ranks.rank() == 0 and partial.is_file():
+            partial.unlink()
+    accuracy = f"; accuracy {right / pairs:.4f} on the {pairs:,} rows that rank their answers" if pairs else ""
+    return f"wrote {output}{accuracy}"
+
+
+def _scores(job: Job, recipe: Recipe, rows: Sequence[Group]) -> Iterator[dict[str, Any]]:
+    groups, _ = recipe.held_out(rows)
+    outputs = iter(recipe.model.forward(groups))
+    tokenizer = job.checkpoint.tokenizer() if "opening" in samples_of(groups)[0].values else None
+    for group in groups:
+        found: dict[str, Any] = {"scores": [float(out.scores) for out in islice(outputs, len(group))]}
+        if tokenizer:
+            found["traces"] = [tokenizer.decode(each.tokens[int(each.values["opening"]) :].tolist()) for each in group]
+        yield found
+
+
+def _agreement(group: Group, scores: list[float]) -> Any:
+    """For each pair that the row ranks, whether the scores rank it so too."""
+    given, found = np.array([sample.values.get("rank", 0) for sample in group]), np.array(scores)
+    return (found[:, None] > found)[given[:, None] > given]
