@@ -1,6 +1,6 @@
 BIN := .venv/bin
 
-.PHONY: setup demo test lint benchmark benchmark-grpo families plans
+.PHONY: setup demo test lint benchmark benchmark-grpo benchmark-rows benchmark-tara families plans
 
 setup: .venv/ready
 
@@ -25,6 +25,12 @@ benchmark: setup
 
 benchmark-grpo: setup
 	$(BIN)/python benchmarks/grpo.py $(DATA)
+
+benchmark-rows: setup
+	$(BIN)/python benchmarks/rows.py
+
+benchmark-tara: setup
+	$(BIN)/python benchmarks/tara.py $(DATA)
 
 families: setup
 	$(BIN)/python -m benchmarks.families

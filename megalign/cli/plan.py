@@ -1,3 +1,4 @@
+from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -31,7 +32,9 @@ def plan(
     from megalign.bridge.checkpoint import Checkpoint
     from megalign.training.plan import USABLE, Cluster, Search
 
-    search = Search(run, Checkpoint.open(run.model).architecture, Cluster(gpus, memory * GIB, gpus_per_node))
+    model = replace(Checkpoint.open(run.model, scalar=bool(run.wants.scoring)), scoring=run.wants.scoring)
+    teacher = Checkpoint.open(run.wants.teacher).architecture if run.wants.teacher else None
+    search = Search(run, model.architecture, Cluster(gpus, memory * GIB, gpus_per_node), teacher)
     costs = search.costs()
     precision = "bf16" if run.precision == "auto" else run.precision
     print(f"{run.method} of {run.model} in {precision} on {gpus} GPUs of {memory:g} GiB, {USABLE:.0%} of it usable")

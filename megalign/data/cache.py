@@ -18,7 +18,7 @@ from uuid import uuid4
 
 from megalign.data.groups import Grouper
 from megalign.data.origins import Origin
-from megalign.data.place import Place, Row
+from megalign.data.place import BadRowError, Place, Row
 from megalign.data.settings import FIELDS
 from megalign.data.store import Piece, Store, pack, write_store
 from megalign.errors import UserError
@@ -97,7 +97,7 @@ def _alone(folder: Path) -> Iterator[None]:
 
 
 def _build(folder: Path, origin: Origin, grouper: Grouper) -> Store:
-    def encode(chunk: tuple[tuple[Place, Row], ...]) -> Piece:
+    def encode(chunk: tuple[tuple[Place, Row | BadRowError], ...]) -> Piece:
         return pack((place, grouper.encode(place, row)) for place, row in chunk)
 
     _forget_unused(folder.parent)

@@ -7,14 +7,14 @@ from itertools import chain, islice
 from typing import Any, TextIO
 
 from megalign.data.fields import structured
-from megalign.data.place import MAX_ROW_CHARACTERS, Place, Row
+from megalign.data.place import MAX_ROW_CHARACTERS, BadRowError, Place, Row, Rows
 
 DELIMITERS = ",;\t|"
 HEADER_LINES = 20
 MESSAGE_KEYS = ({"role", "content"}, {"role", "tool_calls"}, {"from", "value"}, {"messages"})
 
 
-def csv_rows(file: TextIO, path: str, known: Collection[str]) -> Iterator[tuple[Place, Row]]:
+def csv_rows(file: TextIO, path: str, known: Collection[str]) -> Rows:
     """`known` has the field names by which the header is told from a title above it."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
     lines = _lines(file, path)
@@ -65,10 +65,10 @@ def _names(cells: list[str], place: Place) -> list[str]:
     return names
 
 
-def _row(names: list[str], cells: list[str], place: Place) -> Row:
+def _row(names: list[str], cells: list[str], place: Place) -> Row | BadRowError:
     named = max((count for count, name in enumerate(names, 1) if name), default=0)
     if len(cells) < named or "".join(cells[max(named, len(names) * (len(cells) == len(names))) :]).strip():
-        raise place.error(
+        return place.error(
             f"the row has {len(cells)} cells, and the header {named}; quote a cell that holds a delimiter or a new line"
         )
     return {name: _cell(cell) for name, cell in zip(names, cells, strict=False) if name}

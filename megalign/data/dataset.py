@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from megalign.data.cache import tokenised
-from megalign.data.groups import Grouper
+from megalign.data.groups import UNUSABLE, Grouper
 from megalign.data.order import Order
 from megalign.data.origins import INLINE, Inline, find_origin
 from megalign.data.sample import Group
@@ -110,7 +110,8 @@ def _between(starts: NDArray[np.int64], indices: NDArray[np.int64]) -> NDArray[n
 
 
 def _notes(tally: Tally) -> list[str]:
-    return [f"{count:,} dropped ({reason})" for reason, count in tally.dropped.items()] + [
+    why = {UNUSABLE: f"{UNUSABLE}, such as {tally.firsts.get(UNUSABLE)}"}
+    return [f"{count:,} dropped ({why.get(reason, reason)})" for reason, count in tally.dropped.items()] + [
         f"{count:,} with {kind} that the chat template leaves out" for kind, count in tally.unwritten.items()
     ]
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from megalign.data.csv_rows import csv_rows
 from megalign.data.json_rows import json_rows
-from megalign.data.place import Place, Row, is_too_deep
+from megalign.data.place import Place, Row, Rows, is_too_deep
 from megalign.errors import UserError, first_line
 
 TABLES = (".csv", ".tsv")
@@ -32,7 +32,7 @@ def reading_file(path: str) -> Iterator[None]:
         raise UserError(f"cannot read {path}: {getattr(error, 'strerror', None) or first_line(error)}") from error
 
 
-def read_rows(path: str, known: Collection[str] = ()) -> Iterator[tuple[Place, Row]]:
+def read_rows(path: str, known: Collection[str] = ()) -> Rows:
     """`known` has the field names that mark a table's header."""
     with reading_file(path), Path(path).expanduser().open("rb") as stored:
         raw: Any = gzip.GzipFile(fileobj=stored) if stored.peek(2)[:2] == b"\x1f\x8b" else stored
@@ -52,7 +52,7 @@ def read_rows(path: str, known: Collection[str] = ()) -> Iterator[tuple[Place, R
             yield from csv_rows(file, path, known)
 
 
-def _parquet_rows(file: Any, path: str) -> Iterator[tuple[Place, Row]]:
+def _parquet_rows(file: Any, path: str) -> Rows:
     import pyarrow
     from pyarrow.parquet import ParquetFile
 
@@ -62,7 +62,7 @@ def _parquet_rows(file: Any, path: str) -> Iterator[tuple[Place, Row]]:
         raise UserError(f"cannot read {path}: {first_line(error)}") from error
 
 
-def arrow_rows(batches: Iterable[Any], path: str) -> Iterator[tuple[Place, Row]]:
+def arrow_rows(batches: Iterable[Any], path: str) -> Rows:
     """As JSON would have them. Arrow gives each object the keys of all the others too, so nulls are left out."""
     for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
         place = Place(path, number, "row")

@@ -1,6 +1,6 @@
 """From one row to the groups that a method takes of it."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from os.path import commonprefix
 from typing import Any
@@ -9,13 +9,14 @@ import numpy as np
 
 from megalign.data.chat import ChatEncoder
 from megalign.data.fields import number, plain_keys, verdict
-from megalign.data.place import Place, Row
+from megalign.data.place import BadRowError, Place, Row, Rows
 from megalign.data.prompts import Prompt
 from megalign.data.records import Answer, Record, read_prompt, read_record
 from megalign.data.sample import Group, Sample
 from megalign.data.settings import Data, Need, TraceSettings
 from megalign.data.traces import TraceEncoder, stored_trace
 
+UNUSABLE = "unusable"
 LABELS = ("label", "preference", "kto_tag", "score")
 NEEDS = {
     "answer": "one answer",
@@ -28,10 +29,12 @@ NEEDS = {
 
 @dataclass(frozen=True)
 class Encoded:
-    format: str
+    format: str | None
     groups: Sequence[Group | str]
     """In place of a group, the reason to drop it."""
     unwritten: list[str] = field(default_factory=list)
+    fault: str | None = None
+    """Of an unusable row, with its place."""
 
 
 @dataclass(frozen=True)
@@ -47,11 +50,16 @@ class Grouper:
     tools: list[Any] | None = None
     """For a prompt that has none of its own."""
 
-    def joined(self, rows: Iterable[tuple[Place, Row]]) -> Iterator[tuple[Place, Row]]:
+    def joined(self, rows: Rows) -> Rows:
         """NeMo-Aligner's reward data is two rows of `text` for a pair: the chosen one, then the rejected one."""
-        first = None
+        first, has_pairs = None, False
         for place, row in rows:
-            if self.need not in ("pair", "ranking") or self.settings.columns or plain_keys(row).keys() != {"text"}:
+            if isinstance(row, BadRowError):
+                # Skipping one half would pair every later text with the wrong one.
+                if first or has_pairs or self.settings.bad_rows == "stop":
+                    raise row
+                yield place, row
+            elif self.need not in ("pair", "ranking") or self.settings.columns or plain_keys(row).keys() != {"text"}:
                 if first:
                     break
                 yield place, row
@@ -59,11 +67,13 @@ class Grouper:
                 yield first[0], {"chosen": plain_keys(first[1])["text"], "rejected": plain_keys(row)["text"]}
                 first = None
             else:
-                first = place, row
+                first, has_pairs = (place, row), True
         if first:
             raise first[0].error("this chosen text is not followed by a rejected one")
 
-    def encode(self, place: Place, row: Row) -> Encoded:
+    def encode(self, place: Place, row: Row | BadRowError) -> Encoded:
+        if isinstance(row, BadRowError):
+            return Encoded(None, [UNUSABLE], fault=str(row))
         try:
             if self.need == "prompt":
                 return Encoded("prompts", [self._prompt(place, row)])
@@ -72,7 +82,9 @@ class Grouper:
             chats = [record.prompt + each for each in record.answers if not isinstance(each, str) and not self.trace]
             unwritten = {kind for chat in chats for kind in self.chats.unwritten(chat, record.tools)}
         except ValueError as error:
-            raise place.error(error) from error
+            if self.settings.bad_rows == "stop":
+                raise place.error(error) from error
+            return self.encode(place, place.error(error))
         return Encoded(record.format, groups or ["no answer"], sorted(unwritten))
 
     def _prompt(self, place: Place, row: Row) -> Group | str:

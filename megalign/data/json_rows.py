@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Any, TextIO
 
-from megalign.data.place import MAX_DEPTH, Place, Row, is_too_deep
+from megalign.data.place import MAX_DEPTH, BadRowError, Place, Row, Rows, is_too_deep
 
 BLOCK = 2**20
 DECODER = json.JSONDecoder(strict=False)
@@ -16,7 +16,7 @@ LONGEST_WORD = 16
 """A fault this near the end of what has been read may only be a number, an escape or a `false` that was cut."""
 
 
-def json_rows(file: TextIO, path: str) -> Iterator[tuple[Place, Row]]:
+def json_rows(file: TextIO, path: str) -> Rows:
     scanner, previous, count = _Scanner(file, path), 0, 0
     while start := scanner.peek():
         if start == "[" or scanner.skip(LMFLOW):
@@ -25,7 +25,13 @@ def json_rows(file: TextIO, path: str) -> Iterator[tuple[Place, Row]]:
             if start == "{":
                 scanner.leave_object()
             continue
-        line, value = scanner.line, scanner.value()
+        line = scanner.line
+        try:
+            value = scanner.value()
+        except BadRowError as error:
+            yield Place(path, line), error
+            scanner.find_next_row()
+            continue
         scanner.accept(",")
         inner = _wrapped(value, alone=not count and not scanner.peek())
         for row in [value] if inner is None else inner:
@@ -42,9 +48,9 @@ def _wrapped(value: Any, alone: bool) -> list[Any] | None:
     return None
 
 
-def _checked(place: Place, value: Any) -> tuple[Place, Row]:
+def _checked(place: Place, value: Any) -> tuple[Place, Row | BadRowError]:
     if not isinstance(value, dict):
-        raise place.error(f"a row must be a JSON object, not {json.dumps(value)[:40]}")
+        return place, place.error(f"a row must be a JSON object, not {json.dumps(value)[:40]}")
     return place, value
 
 
@@ -81,6 +87,14 @@ class _Scanner:
             if self.peek() not in ("]", ""):
                 self.expect(",")
         self.expect("]")
+
+    def find_next_row(self) -> None:
+        """After a broken one: the next line that begins with a brace."""
+        while (end := self.text.find("\n{", self.at)) < 0:
+            self._advance(max(self.at, len(self.text) - 1))
+            if not self._read_more():
+                return self._advance(len(self.text))
+        return self._advance(end)
 
     def leave_object(self) -> None:
         while self.accept(",") and self.peek() != "}":

@@ -4,14 +4,14 @@ import glob
 import hashlib
 import os
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 from uuid import uuid4
 
 from megalign.data.files import SUFFIXES, TABLE_BATCH, arrow_rows, read_rows, reading_file, suffix_of
-from megalign.data.place import Place, Row
+from megalign.data.place import Place, Rows
 from megalign.errors import UserError, first_line
 
 INLINE = "data.prompts"
@@ -25,7 +25,7 @@ class Origin(Protocol):
     def identity(self) -> object:
         """Values for JSON, which change whenever the rows do."""
 
-    def rows(self, known: Collection[str]) -> Iterator[tuple[Place, Row]]: ...
+    def rows(self, known: Collection[str]) -> Rows: ...
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Files:
     def identity(self) -> object:
         return [(path, _digest(path)) for path in self.paths]
 
-    def rows(self, known: Collection[str]) -> Iterator[tuple[Place, Row]]:
+    def rows(self, known: Collection[str]) -> Rows:
         for path in self.paths:
             yield from read_rows(path, known)
 
@@ -48,7 +48,7 @@ class Split:
     def identity(self) -> object:
         return self.name, self.dataset._fingerprint
 
-    def rows(self, known: Collection[str]) -> Iterator[tuple[Place, Row]]:
+    def rows(self, known: Collection[str]) -> Rows:
         return arrow_rows(self.dataset.with_format("arrow").iter(TABLE_BATCH), self.name)
 
 
@@ -59,7 +59,7 @@ class Inline:
     def identity(self) -> object:
         return self.items
 
-    def rows(self, known: Collection[str]) -> Iterator[tuple[Place, Row]]:
+    def rows(self, known: Collection[str]) -> Rows:
         for number, row in enumerate(self.items, 1):
             yield Place(INLINE, number, "item"), {"prompt": row} if isinstance(row, str) else row
 

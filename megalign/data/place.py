@@ -1,6 +1,7 @@
 """Where a row stands in its file, and how large a row may be."""
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +12,13 @@ MAX_DEPTH = 100
 SURROGATE = re.compile("[\ud800-\udfff]")
 
 Row = dict[str, Any]
+
+
+class BadRowError(UserError):
+    """The fault of one row. A reader that can find the next one gives this in the row's place."""
+
+
+Rows = Iterator[tuple["Place", Row | BadRowError]]
 
 
 @dataclass(frozen=True)
@@ -24,19 +32,19 @@ class Place:
     def __str__(self) -> str:
         return f"{self.path}, {self.unit} {self.line}" + (f" (item {self.item})" if self.item else "")
 
-    def error(self, problem: object) -> UserError:
-        return UserError(f"{self}: {problem}")
+    def error(self, problem: object) -> BadRowError:
+        return BadRowError(f"{self}: {problem}")
 
     def check_size(self, characters: int) -> None:
         if characters > MAX_ROW_CHARACTERS:
-            raise self.error(f"a row may have at most {MAX_ROW_CHARACTERS:,} characters")
+            raise UserError(f"{self}: a row may have at most {MAX_ROW_CHARACTERS:,} characters")
 
     def check_text(self, text: str) -> None:
         self.check_size(len(text))
         if not text.isascii() and SURROGATE.search(text):
             raise self.error("this is not UTF-8 text; save the file as UTF-8")
 
-    def too_deep(self) -> UserError:
+    def too_deep(self) -> BadRowError:
         return self.error(f"the row is nested too deeply: at most {MAX_DEPTH} levels")
 
 

@@ -87,6 +87,7 @@ class Data(Settings):
     cache: str | None = Field(None, min_length=1)
     max_length: Annotated[int, Field(ge=2)] | None = None
     overlong: Literal["drop", "truncate"] = "drop"
+    bad_rows: Literal["stop", "skip"] = "stop"
     shuffle: bool = True
     template_kwargs: dict[str, Any] = {}
 

@@ -59,11 +59,11 @@ def pack(rows: Iterable[tuple[Place, Encoded]]) -> Piece:
         groups += kept
         numbers += [tally.rows] * len(kept)
         tally.rows += 1
-        tally.formats[encoded.format] += 1
+        tally.formats.update(filter(None, [encoded.format]))
         tally.dropped.update(reasons)
         tally.unwritten.update(encoded.unwritten)
         for note in reasons + encoded.unwritten:
-            tally.firsts.setdefault(note, str(place))
+            tally.firsts.setdefault(note, encoded.fault or str(place))
     samples, extras = [sample for group in groups for sample in group], [_extra(group) for group in groups]
     joined = {
         "tokens": b"".join(sample.tokens.tobytes() for sample in samples),

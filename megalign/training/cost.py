@@ -26,16 +26,34 @@ class Workload:
     """Bytes that an in-process generator holds, while no activations are."""
     critic: bool = False
     """It is taken to be as large as the model."""
+    teacher: int = 0
+    """Its weights, which are taken to be shared out evenly."""
 
     @classmethod
-    def of(cls, run: Run, model: Architecture, element: int, on_gpu: bool, ranks: int, tokens: int) -> "Workload":
+    def of(
+        cls,
+        run: Run,
+        model: Architecture,
+        element: int,
+        on_gpu: bool,
+        ranks: int,
+        tokens: int,
+        teacher: Architecture | None = None,
+    ) -> "Workload":
         """`tokens` is the length of a sample."""
         reference = run.wants.reference and getattr(run.recipe, "kl", 1) > 0
         answers = min(run.rollout.batch_size, math.ceil(run.train.batch_size * run.rollout.samples / ranks))
         cache = answers * tokens * len(model.layers) * model.key_value_heads * (model.head_width + model.value_width)
         generating = (sum(map(math.prod, model.shapes.values())) + cache) * element * run.online
         return cls(
-            model, Adapters.of(run.lora, model, run.seed), element, reference, on_gpu, generating, bool(run.critic)
+            model,
+            Adapters.of(run.lora, model, run.seed),
+            element,
+            reference,
+            on_gpu,
+            generating,
+            bool(run.critic),
+            sum(map(math.prod, teacher.shapes.values())) if teacher else 0,
         )
 
     @cached_property
@@ -150,8 +168,9 @@ class Cost:
         state = 0 if self.offload and self.work.on_gpu else 8 + 4 * (element < 4)
         reference = (dense + expert) * element * (self.work.reference and not self.work.adapters)
         models, peak = 1 + self.work.critic, max(self._peak(rank), self.work.generating)
+        teacher = self.work.teacher / (self.parallel.tp * self.parallel.pp)
         return Memory(
-            weights=models * sum(self._elements(rank, learning=False)) * element,
+            weights=(models * sum(self._elements(rank, learning=False)) + teacher) * element,
             gradients=models * 4 * (dense + expert),
             optimizer=models * state * (dense / self._replicas + expert / self._expert_replicas),
             # A GPU holds the reference only while it holds no activations. The host holds it all the time.

@@ -17,7 +17,8 @@ def cost_of(job: Job) -> Cost:
     new = run.rollout.max_new_tokens * run.online
     longest = job.data.train.largest()
     row = new + sum(len(longest[index].tokens) - shared for index, shared in walk(longest, run.train.share_prefixes))
-    work = Workload.of(run, job.checkpoint.architecture, element, has_own_memory(), job.ranks, row)
+    teacher = job.teacher.checkpoint.architecture if job.teacher else None
+    work = Workload.of(run, job.checkpoint.architecture, element, has_own_memory(), job.ranks, row, teacher)
     tokens = sum(len(sample.tokens) + new * run.rollout.samples for group in job.batch(1) for sample in group)
     step = tokens / (parallel.dp or 1)
     count = max(math.ceil(step / run.train.microbatch_tokens), parallel.pp)

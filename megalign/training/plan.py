@@ -37,6 +37,7 @@ class Search:
     run: Run
     model: Architecture
     cluster: Cluster
+    teacher: Architecture | None = None
 
     @property
     def row_tokens(self) -> int:
@@ -52,7 +53,7 @@ class Search:
         """Of every layout that the model allows, fitting or not, best first. Keys that the user set stay as set."""
         run, train = self.run, self.run.train
         work = Workload.of(
-            run, self.model, 4 if run.precision == "fp32" else 2, True, self.cluster.gpus, self.row_tokens
+            run, self.model, 4 if run.precision == "fp32" else 2, True, self.cluster.gpus, self.row_tokens, self.teacher
         )
         recomputes = [train.recompute] if "recompute" in train.model_fields_set else [False, True]
         offloads = [run.optim.offload] if "offload" in run.optim.model_fields_set else [False, True]

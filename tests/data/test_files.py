@@ -14,7 +14,6 @@ from pyarrow import parquet
 
 from megalign import UserError
 from megalign.data import json_rows
-from megalign.data.files import read_rows
 from tests.datasets import load, scored_texts
 from tests.models import sums, write_rows
 
@@ -107,7 +106,25 @@ def test_json_reads_the_same_wherever_its_blocks_end(rows, block, indent):
 def test_a_broken_file_is_named_with_its_line(name, content, message, tmp_path):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(UserError, match=message):
-        list(read_rows(str(tmp_path / name), {"prompt"}))
+        load(tmp_path / name)
+
+
+@pytest.mark.parametrize("block", [7, 1000])
+def test_unusable_rows_are_skipped_and_counted_on_request(block, tmp_path, monkeypatch):
+    monkeypatch.setattr(json_rows, "BLOCK", block)
+    lines = [
+        b'{"text": "a"}',
+        b'{"text": "cut',
+        b'{"text": "b"}',
+        b'{"text": "\xe9"}',
+        b'{"text": {}}',
+        b'{"text": "c"}',
+        b"{",
+    ]
+    (tmp_path / "a.jsonl").write_bytes(b"\n".join(lines))
+    data = load(tmp_path / "a.jsonl", bad_rows="skip")
+    assert (scored_texts(data), list(data.rows())) == ([["a</s>"], ["b</s>"], ["c</s>"]], [0, 2, 5])
+    assert f"4 dropped (unusable, such as {tmp_path}/a.jsonl, line 2: not JSON" in data.summary()
 
 
 def test_a_folder_and_a_pattern_give_their_files_in_counting_order_and_never_mix_splits(tmp_path):
