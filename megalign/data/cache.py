@@ -27,6 +27,8 @@ from megalign.platform.pool import map_in_processes
 
 CHUNK_ROWS = 256
 UNUSED_SECONDS = 30 * 86400
+ABANDONED_SECONDS = 3600
+"""After the last write to an entry that was never finished."""
 OURS = re.compile(r"tokens-[0-9a-f]{32}(\.lock|\.[0-9a-f]{32})?")
 
 
@@ -87,12 +89,10 @@ def _open(folder: Path) -> Store | None:
 
 @contextmanager
 def _alone(folder: Path) -> Iterator[None]:
-    """One rank tokenises while the others wait. Where a file system has no locks, each does."""
-    with folder.with_suffix(".lock").open("a") as lock:
+    """One rank tokenises while the others wait. Where locks do not reach other nodes, one on each does."""
+    with folder.with_suffix(".lock").open("w") as lock:
         with suppress(OSError):
             fcntl.flock(lock, fcntl.LOCK_EX)
-            for abandoned in [folder, *folder.parent.glob(f"{folder.name}.*")] * (not _open(folder)):
-                shutil.rmtree(abandoned, ignore_errors=True)
         yield
 
 
@@ -104,6 +104,8 @@ def _build(folder: Path, origin: Origin, grouper: Grouper) -> Store:
     columns = [name.strip().lower() for name in grouper.settings.columns.values()]
     known = {*FIELDS, *columns, *(name.partition(".")[0] for name in columns)}
     partial = folder.with_suffix(f".{uuid4().hex}")
+    if folder.exists() and not _open(folder):
+        shutil.rmtree(folder, ignore_errors=True)
     partial.mkdir()
     try:
         write_store(partial, map_in_processes(encode, grouper.joined(origin.rows(known)), CHUNK_ROWS))
@@ -119,5 +121,7 @@ def _build(folder: Path, origin: Origin, grouper: Grouper) -> Store:
 def _forget_unused(root: Path) -> None:
     for path in root.iterdir():
         with suppress(OSError):
-            if OURS.fullmatch(path.name) and path.stat().st_mtime < time.time() - UNUSED_SECONDS:
+            used = max(each.stat().st_mtime for each in [path, *path.glob("tokens")])
+            limit = ABANDONED_SECONDS if path.suffix and path.is_dir() else UNUSED_SECONDS
+            if OURS.fullmatch(path.name) and used < time.time() - limit:
                 shutil.rmtree(path) if path.is_dir() else path.unlink()

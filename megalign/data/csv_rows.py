@@ -1,17 +1,17 @@
 """The rows of a table in text, as spreadsheets and data frames save it."""
 
 import csv
+import re
 from collections.abc import Collection, Iterator
 from functools import partial
 from itertools import chain, islice
 from typing import Any, TextIO
 
-from megalign.data.fields import structured
+from megalign.data.fields import spells_messages, structured
 from megalign.data.place import MAX_ROW_CHARACTERS, BadRowError, Place, Row, Rows
 
 DELIMITERS = ",;\t|"
 HEADER_LINES = 20
-MESSAGE_KEYS = ({"role", "content"}, {"role", "tool_calls"}, {"from", "value"}, {"messages"})
 
 
 def csv_rows(file: TextIO, path: str, known: Collection[str]) -> Rows:
@@ -20,7 +20,8 @@ def csv_rows(file: TextIO, path: str, known: Collection[str]) -> Rows:
     lines = _lines(file, path)
     opening = list(islice(lines, HEADER_LINES))
     skipped, delimiter = _header(opening, known)
-    reader = csv.reader(chain(opening[skipped:], lines), delimiter=delimiter, strict=True)
+    spaced = f"{delimiter} " in "".join(opening[skipped : skipped + 1])
+    reader = csv.reader(chain(opening[skipped:], lines), delimiter=delimiter, strict=True, skipinitialspace=spaced)
     names: list[str] = []
     while True:
         place = Place(path, skipped + reader.line_num + 1)
@@ -33,6 +34,8 @@ def csv_rows(file: TextIO, path: str, known: Collection[str]) -> Rows:
         place.check_size(sum(map(len, cells)))
         if not "".join(cells).strip():
             continue
+        if delimiter == "\t" and any(_holds_rows(cell, len(names)) for cell in cells):
+            raise place.error("a cell that opens with a quote takes in the next rows; quote it, and double its quotes")
         if not names:
             names = _names(cells, place)
         elif [cell.lstrip("\ufeff").strip() for cell in cells] != names:
@@ -57,6 +60,12 @@ def _header(opening: list[str], known: Collection[str]) -> tuple[int, str]:
     return 0, max(DELIMITERS, key="".join(opening[:1]).count)
 
 
+def _holds_rows(cell: str, columns: int) -> bool:
+    """Many tab-separated files quote nothing, so a quote there may be the text's own."""
+    _, *later = cell.split("\n")
+    return columns > 1 and bool(later) and all(re.search(r"\S\t", line) for line in later)
+
+
 def _names(cells: list[str], place: Place) -> list[str]:
     names = [cell.strip().strip('"') for cell in cells]
     plain = [name.lower() for name in names if name]
@@ -76,8 +85,4 @@ def _row(names: list[str], cells: list[str], place: Place) -> Row | BadRowError:
 
 def _cell(text: str) -> Any:
     """Only messages are told from text here, since an answer may well be JSON."""
-    if text.startswith(("[{", "[\n", "{")) and (value := structured(text)) and isinstance(value, list | dict):
-        items = value if isinstance(value, list) else [value]
-        if all(isinstance(item, dict) and any(keys <= item.keys() for keys in MESSAGE_KEYS) for item in items):
-            return value
-    return text
+    return structured(text) if spells_messages(text) else text

@@ -14,9 +14,18 @@ from megalign.data.place import Row, is_too_deep
 Message = dict[str, Any]
 
 ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
-OTHER_ROLES = {"human": "user", "gpt": "assistant", "function_call": "assistant", "observation": "tool"}
+OTHER_ROLES = {
+    "human": "user",
+    "gpt": "assistant",
+    "function_call": "assistant",
+    "observation": "tool",
+    "function": "tool",
+}
 VERDICTS = dict.fromkeys(["true", "yes", "1", "chosen", "desirable", "good"], True)
 VERDICTS |= dict.fromkeys(["false", "no", "0", "-1", "rejected", "undesirable", "bad"], False)
+MESSAGE_KEYS = ({"role", "content"}, {"role", "tool_calls"}, {"from", "value"}, {"messages"})
+MESSAGE_START = re.compile(r"""\s*\[?\s*\{\s*["'](role|content|from|value|messages|system|tool_calls)["']\s*:""", re.I)
+STRING_OR_GAP = re.compile(r"""("(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+')|\}\s+\{""")
 LARGEST_NUMBER = 1e15
 """Training is in fp32, and may square it."""
 
@@ -42,12 +51,28 @@ def mapped(row: Row, columns: Mapping[str, str]) -> Row:
 def structured(value: Any) -> Any:
     """Text that spells a list or an object, in JSON or as Python prints one, as that. Anything else stays."""
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
-        for parse in (json.loads, ast.literal_eval):
+        for parse in (json.loads, ast.literal_eval, _numpy_array):
             with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
                 with warnings.catch_warnings(action="ignore"):
                     found = json.loads(json.dumps(parse(value.strip())))
                 return value if not isinstance(found, list | dict) or is_too_deep(found) else found
     return value
+
+
+def _numpy_array(text: str) -> Any:
+    """Of objects, which it prints without commas. So `datasets` writes a chat to CSV."""
+    return ast.literal_eval(STRING_OR_GAP.sub(lambda found: found[1] or "}, {", text))
+
+
+def spells_messages(text: str) -> bool:
+    """Whether it is a message, or a list of them, written out."""
+    if not MESSAGE_START.match(text):
+        return False
+    value = structured(text)
+    items = [
+        plain_keys(each) if isinstance(each, dict) else {} for each in (value if isinstance(value, list) else [value])
+    ]
+    return all(any(keys <= item.keys() for keys in MESSAGE_KEYS) for item in items)
 
 
 def _shown(value: Any) -> str:
@@ -112,6 +137,8 @@ def _message(value: Any, key: str) -> Message:
     if role not in ROLES and role not in OTHER_ROLES:
         known = ", ".join([*ROLES, *OTHER_ROLES])
         raise ValueError(f"a message in {key!r} has the role {message.get('role')!r}, not one of {known}")
+    if "function_call" in message:
+        message["tool_calls"] = [{"type": "function", "function": message.pop("function_call")}]
     if role == "function_call":
         calls = structured(message.pop("content", None))
         calls = [an_object(call, role) for call in (calls if isinstance(calls, list) else [calls])]

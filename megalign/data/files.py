@@ -5,7 +5,7 @@ import io
 import json
 import zlib
 from collections.abc import Collection, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ TABLES = (".csv", ".tsv")
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet", *TABLES)
 OTHER_KINDS = {b"PK\x03\x04": "a zip archive or a spreadsheet", b"\x28\xb5\x2f\xfd": "compressed with zstd"}
 TABLE_BATCH = 256
+JSON_TYPE = "arrow.json"
 
 
 def suffix_of(path: str) -> str:
@@ -64,12 +65,28 @@ def _parquet_rows(file: Any, path: str) -> Rows:
 
 def arrow_rows(batches: Iterable[Any], path: str) -> Rows:
     """As JSON would have them. Arrow gives each object the keys of all the others too, so nulls are left out."""
-    for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
+    for number, row in enumerate((row for batch in batches for row in _objects(batch)), 1):
         place = Place(path, number, "row")
         if is_too_deep(row):
             raise place.too_deep()
         place.check_size(len(text := json.dumps(row, default=_as_text, ensure_ascii=False)))
         yield place, json.loads(text, object_pairs_hook=_without_nulls)
+
+
+def _objects(batch: Any) -> list[Row]:
+    with_json = [column for column in batch.schema if JSON_TYPE in str(column.type)]
+    return [row | {each.name: _decoded(row[each.name], each.type) for each in with_json} for row in batch.to_pylist()]
+
+
+def _decoded(value: Any, kind: Any) -> Any:
+    """`datasets` stores objects whose keys vary as JSON text, at any depth."""
+    if isinstance(value, dict):
+        return {key: _decoded(each, kind.field(key).type) for key, each in value.items()}
+    if isinstance(value, list) and hasattr(kind, "value_type"):
+        return [_decoded(each, kind.value_type) for each in value]
+    with suppress(ValueError, RecursionError):
+        return json.loads(value) if value and getattr(kind, "extension_name", None) == JSON_TYPE else value
+    return value
 
 
 def _as_text(value: object) -> str:

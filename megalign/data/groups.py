@@ -2,22 +2,23 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from os.path import commonprefix
 from typing import Any
 
 import numpy as np
 
 from megalign.data.chat import ChatEncoder
-from megalign.data.fields import number, plain_keys, verdict
+from megalign.data.fields import VERDICTS, mapped, number, plain_keys, verdict
 from megalign.data.place import BadRowError, Place, Row, Rows
 from megalign.data.prompts import Prompt
-from megalign.data.records import Answer, Record, read_prompt, read_record
+from megalign.data.records import LABELS, Answer, Record, read_prompt, read_record
 from megalign.data.sample import Group, Sample
 from megalign.data.settings import Data, Need, TraceSettings
 from megalign.data.traces import TraceEncoder, stored_trace
+from megalign.errors import UserError
 
 UNUSABLE = "unusable"
-LABELS = ("label", "preference", "kto_tag", "score")
 NEEDS = {
     "answer": "one answer",
     "pair": "a chosen and a rejected answer",
@@ -53,7 +54,7 @@ class Grouper:
     def joined(self, rows: Rows) -> Rows:
         """NeMo-Aligner's reward data is two rows of `text` for a pair: the chosen one, then the rejected one."""
         first, has_pairs = None, False
-        for place, row in rows:
+        for place, row in self._with_every_column(rows):
             if isinstance(row, BadRowError):
                 # Skipping one half would pair every later text with the wrong one.
                 if first or has_pairs or self.settings.bad_rows == "stop":
@@ -71,6 +72,16 @@ class Grouper:
         if first:
             raise first[0].error("this chosen text is not followed by a rejected one")
 
+    def _with_every_column(self, rows: Rows) -> Rows:
+        """A column may be empty in some rows. One that is in none has been mistyped."""
+        unseen, place = self.settings.columns, None
+        for place, row in rows:
+            yield place, row
+            if unseen and isinstance(row, dict):
+                unseen = {key: unseen[key] for key, value in mapped(row, unseen).items() if value is None}
+        for key, column in unseen.items() if place else []:
+            raise UserError(f"data.columns.{key}={column}: no row of {place and place.path} has a value there")
+
     def encode(self, place: Place, row: Row | BadRowError) -> Encoded:
         if isinstance(row, BadRowError):
             return Encoded(None, [UNUSABLE], fault=str(row))
@@ -78,6 +89,9 @@ class Grouper:
             if self.need == "prompt":
                 return Encoded("prompts", [self._prompt(place, row)])
             record = read_record(row, self.settings)
+            marks = [str(record.fields.get(key)).strip().lower() for key in ("preference", "kto_tag")]
+            if self.need == "answer" and record.ranks is None and any(VERDICTS.get(mark) is False for mark in marks):
+                return Encoded(record.format, ["marked as a bad answer"])
             groups = [self._group(record, values) for values in self._choose(record)]
             chats = [record.prompt + each for each in record.answers if not isinstance(each, str) and not self.trace]
             unwritten = {kind for chat in chats for kind in self.chats.unwritten(chat, record.tools)}
@@ -145,7 +159,7 @@ class Grouper:
     def _sample(self, record: Record, index: int) -> Sample:
         answer = record.answers[index]
         if self.trace:
-            return self._traced(TraceEncoder(self.trace, self.chats), record, index)
+            return self._traced(record, index)
         if isinstance(answer, str):
             return self._bare(answer, record.answers)
         # A label is about the last answer of its chat.
@@ -156,12 +170,17 @@ class Grouper:
     def _bare(self, text: str, texts: Sequence[Answer]) -> Sample:
         """Of two texts, the tokens that they begin with are the prompt."""
         tokens = self.chats.bare(text)
-        both: Any = [self.chats.bare(str(each)) for each in texts] if texts[1:] else [[]]
+        both: Any = [tokens if each is text else self.chats.bare(str(each)) for each in texts] if texts[1:] else [[]]
         start = min(len(commonprefix(both)), len(tokens) - 1)
         return Sample(tokens or [0], np.arange(len(tokens) or 1) >= max(1, start))
 
-    def _traced(self, traces: TraceEncoder, record: Record, index: int) -> Sample:
-        answer = record.answers[index]
+    @cached_property
+    def _traces(self) -> TraceEncoder:
+        assert self.trace
+        return TraceEncoder(self.trace, self.chats)
+
+    def _traced(self, record: Record, index: int) -> Sample:
+        answer, traces = record.answers[index], self._traces
         if isinstance(answer, str):
             raise ValueError("this method needs a question and an answer apart, not one text")
         *chat, last = record.prompt + answer

@@ -78,7 +78,7 @@ def find_origin(name: str, default_split: str | None) -> Origin:
         if not matches and glob.has_magic(name):
             raise UserError(f"no file matches {name}")
         return Files(sorted(matches, key=_natural) or [name])
-    return Split(name, _load(name, base, parts, default_split))
+    return _from_datasets(name, base, parts, default_split)
 
 
 def _digest(path: str) -> str:
@@ -112,7 +112,7 @@ def _is_saved_dataset(folder: Path) -> bool:
     )
 
 
-def _load(name: str, base: str, parts: list[str], default_split: str | None) -> Any:
+def _from_datasets(name: str, base: str, parts: list[str], default_split: str | None) -> Origin:
     """`parts` is a subset and a split, a split, or nothing."""
     import datasets
 
@@ -123,10 +123,14 @@ def _load(name: str, base: str, parts: list[str], default_split: str | None) -> 
     datasets.disable_progress_bars()
     try:
         if not _is_saved_dataset(Path(base)):
-            return datasets.load_dataset(base, *subset, split=split)
+            # `datasets` guesses types, and would read 007 as 7. Files that are at hand are read as any others are.
+            listed = datasets.load_dataset_builder(base, *subset).config.data_files if Path(base).is_dir() else {}
+            if (files := listed.get(split)) and all(suffix_of(file) in SUFFIXES for file in files):
+                return Files(list(files))
+            return Split(name, datasets.load_dataset(base, *subset, split=split))
         saved = datasets.load_from_disk(base)
     except Exception as error:
         raise UserError(f"{name} is no file, and cannot be loaded as a dataset: {first_line(error)}") from error
     if not is_whole and split not in saved:
         raise UserError(f"{base} has no split {split}, only {', '.join(saved)}")
-    return saved if is_whole else saved[split]
+    return Split(name, saved if is_whole else saved[split])

@@ -12,7 +12,9 @@ from megalign.data.settings import Data, Format
 Answer = list[Message] | str
 """Turns that continue the prompt, or a whole bare text, which no template touches."""
 
-PROMPT_KEYS = ["prompt", "messages", "instruction", "question", "problem", "chosen", "input", "text", "conversations"]
+PROMPT_KEYS = ["prompt", "messages", "instruction", "question", "problem", "chosen", "conversations", "input", "text"]
+WHOLE_PROMPTS = ("prompt", "messages", "instruction", "question", "problem", "conversations")
+LABELS = ("label", "preference", "kto_tag", "score")
 COMMON_KEYS = ("prompt", "input", "output", "question", "response")
 """On its own, none of these says which format a row was meant to be in."""
 
@@ -34,17 +36,16 @@ class Record:
 
 
 def _fields(row: Row, settings: Data) -> Row:
-    fields = plain_keys(plain_keys(row) | (own := mapped(row, settings.columns)))
-    if own and all(value is None for value in own.values()):
-        raise ValueError(
-            f"the fields ({', '.join(row)}) have none of data.columns: {', '.join(settings.columns.values())}"
-        )
-    return fields
+    """A mapped prompt or label takes the place of the row's own, under whichever name."""
+    rivals = [key for keys in (WHOLE_PROMPTS, LABELS) if settings.columns.keys() & keys for key in keys]
+    own = {key: value for key, value in plain_keys(row).items() if key not in rivals}
+    return plain_keys(own | mapped(row, settings.columns))
 
 
 def read_record(row: Row, settings: Data) -> Record:
     fields = _fields(row, settings)
-    found = settings.format or _detect(settings.columns, fields) or _detect(fields, fields)
+    answers_mapped = settings.columns.keys() - {"prompt", "instruction", "question", "input"}
+    found = settings.format or _detect(answers_mapped, fields) or _detect({*fields, *settings.columns}, fields)
     if found is None:
         known = "; ".join(" + ".join(required) for required, _ in FORMATS.values())
         raise ValueError(f"the fields ({', '.join(row)}) are of no known format: {known}. data.columns maps others")
@@ -57,7 +58,10 @@ def read_record(row: Row, settings: Data) -> Record:
     if not all(any(message["role"] == "assistant" for message in chat) for chat in chats):
         raise ValueError("there is no assistant turn to train on")
     if len(chats) == 1 and fields.get("reasoning_content"):
-        chats[0][-1]["reasoning_content"] = text(fields["reasoning_content"], "reasoning_content")
+        last = next(message for message in reversed(chats[0]) if message["role"] == "assistant")
+        last["reasoning_content"] = text(fields["reasoning_content"], "reasoning_content")
+    if "context" in settings.columns or (settings.columns and found == "alpaca"):
+        prompt = _with_context(prompt, fields)
     return Record(found, fields, prompt, answers, _tools(fields), ranks)
 
 
@@ -72,7 +76,7 @@ def read_prompt(row: Row, settings: Data) -> tuple[list[Message], list[Any] | No
         chat = chat[:-1]
     if not any(message["role"] == "user" for message in chat):
         raise ValueError("the row has no user turn to answer")
-    return chat, _tools(fields)
+    return _with_context(chat, fields) if "context" in settings.columns else chat, _tools(fields)
 
 
 def context_of(fields: Row) -> str:
@@ -87,7 +91,9 @@ def _detect(telling: Any, fields: Row) -> Format | None:
     whole = [name for name, keys in formats.items() if all(key in fields or key in telling for key in keys)]
     begun = [name for name, keys in formats.items() if any(key in telling and key not in COMMON_KEYS for key in keys)]
     # Many datasets carry a `text` beside the fields that it was made from.
-    return next(iter([name for name in whole if name != "text"] + begun), None)
+    found = next(iter([name for name in whole if name != "text"] + begun), None)
+    loses_a_prompt = found in ("text", "text2text") and any(key in fields and key in telling for key in WHOLE_PROMPTS)
+    return None if loses_a_prompt else found
 
 
 def _prompt(fields: Row, wanted: Sequence[str]) -> list[Message]:
@@ -105,9 +111,13 @@ def _prompt(fields: Row, wanted: Sequence[str]) -> list[Message]:
     else:
         value = structured(fields[key]) if key in ("messages", "conversations") else fields[key]
         chat = _system(fields, turns(value, key, "user"))
-    if key in ("instruction", "question") and isinstance(fields[key], str) and (context := context_of(fields)):
-        chat[-1] = chat[-1] | {"content": f"{chat[-1]['content']}\n\n{context}"}
-    return chat
+    return _with_context(chat, fields) if key in ("instruction", "question") and isinstance(fields[key], str) else chat
+
+
+def _with_context(chat: list[Message], fields: Row) -> list[Message]:
+    if not chat or not (context := context_of(fields)) or chat[-1]["content"].endswith(f"\n\n{context}"):
+        return chat
+    return [*chat[:-1], chat[-1] | {"content": f"{chat[-1]['content']}\n\n{context}"}]
 
 
 def _chat(fields: Row, key: str) -> list[Message]:
@@ -134,7 +144,11 @@ def _system(fields: Row, prompt: list[Message]) -> list[Message]:
 
 
 def _listed_tools(fields: Row) -> list[Any]:
-    return [structured(tool) for tool in listed(fields.get("tools") or [], "tools")]
+    tools = listed(fields.get("tools") or [], "tools")
+    parsed = [structured(tool) for tool in tools]
+    if any(isinstance(tool, str) and tool.lstrip().startswith("{") for tool in parsed):
+        raise ValueError("one of 'tools' is broken JSON")
+    return parsed
 
 
 def _tools(fields: Row) -> list[Any] | None:
@@ -192,7 +206,11 @@ def _preference(fields: Row, keys: Sequence[str] = ("chosen", "rejected")) -> Ch
         return prompt, [chosen[shared:], rejected[shared:]], [1, 0]
     if wanted := _prompt_keys(fields):
         prompt = _prompt(fields, wanted)
-        return prompt[:-1] if wanted[0] == "messages" and prompt[-1:] == chosen else prompt, [chosen, rejected], [1, 0]
+        return (
+            prompt[:-1] if wanted[0] in ("messages", "conversations") and prompt[-1:] == chosen else prompt,
+            [chosen, rejected],
+            [1, 0],
+        )
     texts = [fields[key] for key in keys]
     if not all(isinstance(each, str) for each in texts) or texts[0].split()[:1] != texts[1].split()[:1]:
         raise ValueError("the row has no 'prompt', and its two answers do not begin with one")

@@ -41,6 +41,9 @@ def map_in_processes[T, R](work: Callable[[tuple[T, ...]], R], items: Iterable[T
         while waiting:
             yield waiting.popleft().result()
     except BrokenProcessPool:
+        # The pool would wait for ever for the others, which ignore its SIGTERM.
+        for process in list(pool._processes.values()):
+            process.kill()
         raise OutOfMemoryError("a worker process was killed; the system may have run out of memory") from None
     finally:
         pool.shutdown(cancel_futures=True)
@@ -50,6 +53,7 @@ def _start(work: Callable[[Any], Any]) -> None:
     _work.append(work)
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    # A scheduler signals every process of a job, and it is for the parent to stop.
     for number in signals.STOP:
         signal.signal(number, signal.SIG_IGN)
     threading.Thread(target=die_with_parent, daemon=True).start()

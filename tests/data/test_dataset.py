@@ -99,6 +99,18 @@ def test_a_label_is_about_the_last_answer_and_is_part_of_the_fingerprint(load):
         load([rows[0] | {"label": "1,234"}], need="rating")
 
 
+def test_a_mapped_column_may_be_empty_in_some_rows_but_not_in_all(load):
+    rows = [{"text": "a", "label": 0, "stars": 4}, {"text": "b", "stars": 2, "note": "c"}]
+    assert values(load(rows, need="rating", columns={"score": "stars", "system": "note"})[0], "label") == [[4], [2]]
+    with pytest.raises(UserError, match=r"data\.columns\.system=notes: no row"):
+        load(rows, columns={"system": "notes"})
+
+
+def test_an_answer_that_is_marked_as_bad_is_not_imitated(load):
+    train, _ = load([{"prompt": "a", "response": mark, "preference": mark} for mark in ("rejected", "chosen")])
+    assert (scored_texts(train), train.tally.dropped) == ([["chosen</s>"]], {"marked as a bad answer": 1})
+
+
 def test_bare_texts_need_no_template_and_two_rows_of_them_are_a_pair(load):
     rows = [{"text": "Q: a? A: yes"}, {"text": "Q: a? A: no"}]
     documents, _ = load(rows, template=None)

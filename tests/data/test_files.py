@@ -53,6 +53,7 @@ SAVED = {
     "wide.txt": table(delimiter="\t", quoting=csv.QUOTE_ALL).encode("utf-16"),
     "indexed.csv.gz": gzip.compress(table([{"": 0} | row for row in ROWS]).encode()),
     "capitals.csv": table([{f" {key.title()}": value for key, value in row.items()} for row in ROWS]).encode(),
+    "spaced.csv": table(quoting=csv.QUOTE_ALL).replace('","', '", "').encode(),
     "plain.parquet": as_parquet(ROWS),
 }
 
@@ -97,6 +98,7 @@ def test_json_reads_the_same_wherever_its_blocks_end(rows, block, indent):
         ("a.csv", b'prompt,completion\na,b\n"c,d\ne,f\n', "a.csv, line 3: not CSV"),
         ("a.csv", b"prompt,Prompt\na,b\n", "the column 'prompt' twice"),
         ("a.csv", b"prompt,completion\ncaf\xe9,b\n", "a.csv, line 2: this is not UTF-8"),
+        ("a.tsv", b'prompt\tcompletion\na\t"b\nc\td"\n', "a.tsv, line 2: a cell that opens with a quote"),
         ("a.gz", gzip.compress(b'{"text": "a"}\n' * 99)[:-9], "cannot read .*a.gz"),
         ("a.parquet", as_parquet(ROWS)[:-9], "cannot read .*a.parquet"),
         ("a.xlsx", b"PK\x03\x04", "a spreadsheet"),
@@ -161,7 +163,23 @@ def test_splits_come_through_datasets(tmp_path, monkeypatch):
         tmp_path / "saved" / "test",
     ):
         assert scored_texts(load(source)) == [["It is 6.</s>"], ["It is 8.</s>"]]
-    write_rows(folder / "test.jsonl", sums(1))
-    assert scored_texts(load(f"{folder}:test")) == [["It is 0.</s>"]]
+    write_rows(folder / "test.jsonl", [{"prompt": "When?", "completion": "2007-01-10"}])
+    assert scored_texts(load(f"{folder}:test")) == [["2007-01-10</s>"]]
     with pytest.raises(UserError, match="cannot be loaded as a dataset: Unknown split"):
         load(f"{folder}:dev")
+
+
+def test_chats_that_datasets_wrote_are_read_as_chats(tmp_path):
+    import datasets
+
+    chat = [
+        {"role": "user", "content": "it's } {"},
+        {"role": "assistant", "content": "b"},
+        {"role": "user", "content": "c"},
+    ]
+    rows = [{"prompt": chat, "completion": chat[1]}]
+    datasets.Dataset.from_list(rows).to_csv(tmp_path / "rows.csv")
+    features = datasets.Features({"prompt": datasets.List(datasets.Json()), "completion": datasets.Json()})
+    datasets.Dataset.from_list(rows, features=features).to_parquet(tmp_path / "rows.parquet")
+    paths = [write_rows(tmp_path / "rows.jsonl", rows), tmp_path / "rows.parquet", tmp_path / "rows.csv"]
+    assert len({load(path).fingerprint() for path in paths}) == 1

@@ -24,7 +24,7 @@ def load(train=None, **settings):
         {"question": "Hi", "answer": "#### 4"},
         {"input": "Hi", "output": "Yes?"},
         {"text": "Hi"},
-        {"conversations": [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Yes?"}]},
+        {"conversations": [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Yes?"}], "text": "Hi Yes?"},
         {"input": {"messages": [USER]}, "preferred_output": [REPLY], "non_preferred_output": [REPLY]},
     ],
 )

@@ -57,6 +57,7 @@ def test_every_format_of_one_answer_gives_the_same_chat(row):
         {"prompt": TEXT, "chosen": [USER, YES], "rejected": [USER, NO], "messages": [USER, YES]},
         {"input": {"messages": [USER], "tools": []}, "preferred_output": [YES], "non_preferred_output": [NO]},
         {"conversations": [HUMAN], "chosen": GPT, "rejected": GPT | {"value": "No"}},
+        {"conversations": [HUMAN, GPT], "chosen": GPT, "rejected": GPT | {"value": "No"}},
         {"instruction": TEXT, "input": "", "chosen": "1", "rejected": "No"},
         {"prompt": TEXT, "chosen_response": "1", "rejected_response": "No"},
         {"chosen": {"messages": [USER, YES], "system": ""}, "rejected": {"messages": [USER, NO]}},
@@ -83,7 +84,9 @@ def test_a_named_format_outranks_detection_and_a_system_field_opens_the_chat():
 def test_columns_reach_into_a_row_and_outrank_its_own_format():
     row = {"Query": TEXT, "answers": {"text": ["1", "2"]}, "chosen": "a", "rejected": "b"}
     assert chats(row, columns={"prompt": "query", "completion": "answers.text.0"}) == [[USER, YES]]
-    assert chats(row, columns={"prompt": "query"}, format="preference")[0][0] == USER
+    assert chats(row, columns={"prompt": "query"})[0][0] == USER
+    rivals = row | {"instruction": "other", "passage": "Tell\u2028me", "fr": "Ça va?"}
+    assert chats(rivals, columns={"prompt": "fr", "context": "passage", "response": "answers.text.0"}) == [[USER, YES]]
     with pytest.raises(ValueError, match="the row has no 'reply'"):
         chats(row, columns={"prompt": "query", "completion": "reply"})
 
@@ -110,6 +113,9 @@ def test_sharegpt_calls_and_lmflow_tools_become_what_templates_read():
         (b'{"a": ' + b"[" * 50_000, "nested too deeply"),
         (b'{"a": ' + b"[" * 100 + b"]" * 100 + b"}", "at most 100 levels"),
         (b'"' + b"a" * 200_000, "at most 100,000 characters"),
+        (b'{"prompt": "a", "text": "b"}', "no known format"),
+        (b'{"prompt": "a", "input": "b", "output": "c"}', "no known format"),
+        (b'{"prompt": "a", "completion": "b", "tools": ["{ broken"]}', "broken JSON"),
         (b'{"question": "a"}', "the fields (question) are of no known format"),
         (b'{"instruction": "a", "output": null}', "no 'output'"),
         (b'{"instruction": {"a": 1}, "output": "b"}', "'instruction' must be text"),
