@@ -31,7 +31,10 @@ class Adapters:
     random_b: bool
 
     @classmethod
-    def of(cls, settings: Lora, model: Architecture, seed: int, random_b: bool = False) -> Self | None:
+    def of(
+        cls, settings: Lora, model: Architecture, seed: int, random_b: bool = False, new_tokens: bool = False
+    ) -> Self | None:
+        """New tokens have to be learnt in full, and so does all the vocabulary of a model that writes traces."""
         if settings.rank is None:
             return None
         modules = [name.removesuffix(".weight") for name in model.shapes if name.endswith(".weight")]
@@ -39,7 +42,10 @@ class Adapters:
         others = [name for name in modules if name.endswith(("norm", "embed_tokens", "lm_head"))]
         wanted = () if settings.targets == ("all-linear",) else settings.targets
         targets = _select("lora.targets", wanted, projections) or tuple(projections)
-        full = _select("lora.full", settings.full, others + ["lm_head"] * model.tie_word_embeddings)
+        vocabulary = ("embed_tokens", *["lm_head"] * model.writes) * (
+            new_tokens or bool(model.pooling and model.writes)
+        )
+        full = _select("lora.full", settings.full + vocabulary, others + ["lm_head"] * model.tie_word_embeddings)
         if model.tie_word_embeddings and "lm_head" in full:
             full = tuple(dict.fromkeys(name.replace("lm_head", "model.embed_tokens") for name in full))
         alpha = settings.alpha or 2.0 * settings.rank

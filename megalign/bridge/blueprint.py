@@ -26,14 +26,15 @@ class Blueprint:
     seed: int = 0
     random_b: bool = False
     """LoRA's B and a new critic's head start at 0, and so do the gradients behind them. A check needs them random."""
+    new_tokens: bool = False
+    """Whether an earlier round of the run has added some."""
+    beside_experts: bool = False
+    """Whether another engine of the process has experts, for which the layout may be."""
 
     @cached_property
     def adapters(self) -> Adapters | None:
-        """New tokens have to be learnt."""
-        model, lora = self.checkpoint.architecture, self.lora
-        if self.checkpoint.added or (model.pooling and model.writes):
-            lora = lora.model_copy(update={"full": (*lora.full, "embed_tokens", *["lm_head"] * model.writes)})
-        return Adapters.of(lora, model, self.seed, self.random_b)
+        new_tokens = self.new_tokens or bool(self.checkpoint.added)
+        return Adapters.of(self.lora, self.checkpoint.architecture, self.seed, self.random_b, new_tokens)
 
     @cached_property
     def kernel_choice(self) -> KernelChoice:
@@ -55,7 +56,9 @@ class Blueprint:
 
     def checked(self) -> Self:
         """With `precision` resolved, once the layout is known to fit the model and the kernels to be here."""
-        check_layout(self.checkpoint.architecture, self.parallel, self.adapters)
+        model = self.checkpoint.architecture
+        unused = {"ep": 1} if self.beside_experts and not model.experts else {}
+        check_layout(model, self.parallel.model_copy(update=unused), self.adapters)
         _ = self.kernel_choice
         return replace(self, precision=resolve_precision(self.precision))
 

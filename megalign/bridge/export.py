@@ -13,6 +13,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
+from transformers.models.auto.modeling_auto import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES
 
 from megalign.bridge.adapters import Adapters
 from megalign.bridge.checkpoint import GENERATION, INDEX, SCORING, WEIGHTS, Checkpoint
@@ -36,10 +37,22 @@ def write_model(
         write_files(partial, description)
 
 
-def write_adapter(folder: Path, base: str, adapters: Adapters, trained: Iterable[tuple[str, Tensor]]) -> None:
+def write_adapter(
+    folder: Path,
+    base: str,
+    adapters: Adapters,
+    trained: Iterable[tuple[str, Tensor]],
+    description: Mapping[str, bytes] | None = None,
+) -> None:
+    """With a `description`, the folder has its tokenizer too, from which `peft` learns of added tokens."""
     with _appearing(folder, None) as partial:
+        write_files(partial, {name: content for name, content in (description or {}).items() if name != "config.json"})
         _save(adapters.peft_tensors(trained), partial / "adapter_model.safetensors")
         (partial / "adapter_config.json").write_text(adapters.peft_config(base), encoding="utf-8")
+
+
+def classifier_class(model_type: str) -> str | None:
+    return MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES.get(model_type)
 
 
 def describe(source: Checkpoint, dtype: torch.dtype) -> dict[str, bytes]:
@@ -48,7 +61,7 @@ def describe(source: Checkpoint, dtype: torch.dtype) -> dict[str, bytes]:
     config.dtype = dtype
     vars(config).pop(SCORING, None)
     if source.scoring:
-        config.architectures = [config.architectures[0].replace("ForCausalLM", "ForSequenceClassification")]
+        config.architectures = [classifier_class(config.model_type) or f"{config.model_type}ForSequenceClassification"]
         config.num_labels = 1
         setattr(config, SCORING, source.scoring.model_dump())
     with tempfile.TemporaryDirectory(prefix="megalign-") as name:

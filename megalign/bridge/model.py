@@ -106,7 +106,7 @@ def _provider(blueprint: Blueprint, hollow: bool) -> Any:
         "virtual_pipeline_model_parallel_size": parallel.vpp if parallel.vpp > 1 else None,
         "pipeline_model_parallel_layout": stages if parallel.pp > 1 else None,
         "context_parallel_size": parallel.cp,
-        "expert_model_parallel_size": parallel.ep,
+        "expert_model_parallel_size": parallel.ep if model.experts else 1,
         "expert_tensor_parallel_size": 1,
         "sequence_parallel": parallel.splits_sequence,
         "variable_seq_lengths": True,

@@ -13,7 +13,7 @@ from megalign.data.chat import MARKED_TURN, QUESTION, ChatEncoder
 from megalign.errors import UserError
 
 MAX_TEMPLATE_BYTES = 2**20
-CONTROL = re.compile(r"<\|[^\s<>|]+\|>|<(?:start|end)_of_turn>")
+CONTROL = re.compile(r"<\|[\w.-]+\|>|<(?:start|end)_of_turn>")
 """What a template's file means as one token."""
 
 
@@ -38,7 +38,8 @@ def with_template(checkpoint: Checkpoint, source: str, template_kwargs: dict[str
     except (UserError, ValueError) as error:
         raise UserError(f"data.chat_template={source}: {error}") from error
     text = f"{written} {template}"
-    checkpoint = with_tokens(checkpoint, [*(token for token in special if token in text), *CONTROL.findall(text)])
+    used = CONTROL.findall(text) if special is None else [token for token in special if token in text]
+    checkpoint = with_tokens(checkpoint, used)
     tokenizer = checkpoint.tokenizer()
     closing = tokenizer(chats.closing, add_special_tokens=False)["input_ids"]
     return replace(
@@ -46,8 +47,8 @@ def with_template(checkpoint: Checkpoint, source: str, template_kwargs: dict[str
     )
 
 
-def _read(source: str) -> tuple[str | dict[str, str], list[str]]:
-    """The template, and its model's special tokens."""
+def _read(source: str) -> tuple[str | dict[str, str], list[str] | None]:
+    """The template, and if it is a model's, that one's special tokens."""
     path = Path(source).expanduser()
     if not path.is_file() and not path.suffix.lower().startswith((".j2", ".jinja", ".json")):
         with reading("its tokenizer"):
@@ -64,4 +65,4 @@ def _read(source: str) -> tuple[str | dict[str, str], list[str]]:
         template = json.loads(text)["chat_template"] if path.suffix.lower() == ".json" else text
     if not isinstance(template, str) or "messages" not in template:
         raise ValueError("this is no Jinja template of `messages`")
-    return template, []
+    return template, None

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 BINS, BAR = 8, 30
 MEASURED_STEPS = 50
+SHOWN = ("label", "rank", "margin")
 
 
 def inspect(
@@ -44,7 +45,7 @@ def inspect(
     tokenizer = checkpoint.tokenizer()
     for row, group in zip(train.rows(), train[:rows], strict=False):
         for number, sample in enumerate(group, 1):
-            values = "".join(f", {name} {value:g}" for name, value in sample.values.items())
+            values = "".join(f", {name} {value:g}" for name, value in sample.values.items() if name in SHOWN)
             heading = f"row {row}, sample {number}: {len(sample.tokens)} tokens, {sample.scored} «scored»{values}"
             typer.secho(heading, bold=True)
             typer.echo(_marked(sample, tokenizer) + "\n")

@@ -1,5 +1,8 @@
+import sys
+
 from megalign.cli.arguments import Overrides
 from megalign.errors import UserError
+from megalign.platform import signals
 
 
 def score(overrides: Overrides = None) -> None:
@@ -13,6 +16,7 @@ def score(overrides: Overrides = None) -> None:
     from megalign.platform import ranks
     from megalign.training import score as scoring
 
-    summary = scoring.score(run)
+    with signals.listening(lambda number: sys.exit(128 + number)):
+        summary = scoring.score(run)
     if ranks.rank() == 0:
         print(summary)

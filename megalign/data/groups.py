@@ -149,6 +149,8 @@ class Grouper:
             if any(sample.mask.argmax() >= limit or sample.values.get("opening", 0) > limit for sample in samples):
                 return f"the prompt fills data.max_length={limit}"
             samples = [Sample(sample.tokens[:limit], sample.mask[:limit], sample.values) for sample in samples]
+        if self.need == "verdict":
+            samples = [sample.with_values(room=limit - sample.mask.argmax()) for sample in samples]
         judged = {sample.tokens[: int(sample.values.get("opening", limit))].tobytes() for sample in samples}
         if compares and len(judged) == 1:
             return "identical answers"

@@ -83,10 +83,11 @@ class TraceEncoder:
             (self.ids(TURN), False),
         ]
 
-    @staticmethod
-    def judged(opening: str) -> str:
-        """The answer in an opening's text."""
-        return opening.rpartition("\nQuestion: ")[2].partition("\nAnswer: ")[2].removesuffix(TURN)
+    def read_opening(self, sample: Sample) -> tuple[list[int], str]:
+        """Its ids without any trace, and the answer in them."""
+        tokens = sample.tokens[: int(sample.values["opening"])].tolist()
+        answer = self.chats.tokenizer.decode(tokens[int(sample.values["answer"]) :], clean_up_tokenization_spaces=False)
+        return tokens, answer.removesuffix(TURN).strip()
 
     def observation(self, result: str) -> list[int]:
         return self.ids(f" Observation: {result}\n")
@@ -95,7 +96,7 @@ class TraceEncoder:
         pieces = [*opening, *(self._trace(steps, rationale) if self.settings.use_tools else [])]
         pieces.append((self.end * self.settings.eos, self.settings.use_tools))
         tokens, mask = zip(*((token, scored) for ids, scored in pieces for token in ids), strict=True)
-        return Sample(tokens, mask, {"opening": sum(len(ids) for ids, _ in opening)})
+        return Sample(tokens, mask, {"answer": len(opening[0][0]), "opening": sum(len(ids) for ids, _ in opening)})
 
     def _trace(self, steps: Iterable[dict[str, str]], rationale: str) -> Iterator[Piece]:
         for step in steps:

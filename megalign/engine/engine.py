@@ -192,7 +192,8 @@ class Engine:
             raise UserError("there is no adapter to save: this engine trains all its weights")
         self._settle()
         trained = self._model.weights.stream(lambda slot: slot.parameter, self._model.trained)
-        _write(Path(folder), trained, lambda path: write_adapter(path, checkpoint.name, adapters, trained))
+        files = self._description if checkpoint.template or checkpoint.scoring else None
+        _write(Path(folder), trained, lambda path: write_adapter(path, checkpoint.name, adapters, trained, files))
 
     # What the training loop needs beyond the public calls.
 

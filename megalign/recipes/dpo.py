@@ -46,7 +46,6 @@ class DpoSettings(Settings):
 class Dpo(WithReference):
     section = DpoSettings
     lr = 1e-6
-    pairs = True
 
     @classmethod
     def wants(cls, settings: Any) -> Wants:

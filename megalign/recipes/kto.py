@@ -58,8 +58,9 @@ class Kto(WithReference):
 
 
 def _swap(prompt: Sample, answer: Sample) -> Sample:
-    """The first one's prompt, with the second one's answer."""
+    """The first one's prompt, with as much of the second one's answer as there is `room` for."""
     end, start = prompt.mask.argmax(), answer.mask.argmax()
+    taken = slice(start, start + int(prompt.values["room"]))
     return Sample(
-        np.append(prompt.tokens[:end], answer.tokens[start:]), np.append(prompt.mask[:end], answer.mask[start:])
+        np.append(prompt.tokens[:end], answer.tokens[taken]), np.append(prompt.mask[:end], answer.mask[taken])
     )

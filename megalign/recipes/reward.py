@@ -34,7 +34,6 @@ class RewardSettings(RankingSettings):
 
 class Reward(Recipe):
     section = RewardSettings
-    pairs = True
 
     @classmethod
     def wants(cls, settings: Any) -> Wants:

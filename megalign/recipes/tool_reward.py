@@ -27,7 +27,6 @@ class ToolRewardSettings(TracingSettings, TraceSettings, RankingSettings):
 
 class ToolReward(Recipe):
     section = ToolRewardSettings
-    pairs = True
     may_change = ("tool_reward.tool_timeout", "tool_reward.tool_workers")
     traces: "Traces"
 
@@ -46,8 +45,7 @@ class ToolReward(Recipe):
 
     def held_out(self, rows: Sequence[Group]) -> tuple[Sequence[Group], LossFunction]:
         """A stored trace states the verdict, so the model writes its own."""
-        openings = [sample.tokens[: int(sample.values["opening"])].tolist() for sample in samples_of(rows)]
-        texts = (opening + trace for opening, trace in zip(openings, self.traces(openings), strict=True))
+        texts = iter(self.traces(samples_of(rows)))
         groups = [
             [Sample(text, np.zeros(len(text)), each.values) for each, text in zip(group, texts, strict=False)]
             for group in rows

@@ -111,8 +111,10 @@ class Reward(TracingSettings):
     def _keys_suit_the_source(self) -> Self:
         if self.kind == "classifier" and self.source.endswith(".py"):
             raise ValueError(f"name the function too, as in {self.source}:reward")
-        for key, kind in [("label", "classifier"), ("reads", "classifier"), ("column", "math")]:
-            if getattr(self, key) is not None and self.kind != kind:
+        for key, kind in (
+            dict.fromkeys(["label", "reads", *TracingSettings.model_fields], "classifier") | {"column": "math"}
+        ).items():
+            if getattr(self, key) != type(self).model_fields[key].default and self.kind != kind:
                 raise ValueError(f"{key} is for a {kind} reward, and {self.source} is a {self.kind}")
         return self
 

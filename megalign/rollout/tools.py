@@ -70,10 +70,10 @@ def weather_from(file: str) -> Callable[[str, str], str]:
 
 
 def _value(node: Any) -> float:
-    """In floats, so that no power takes long."""
+    """A power is taken in floats, so that none takes long."""
     match node:
         case ast.Constant(int() | float() as value):
-            return float(value)
+            return value
         case ast.UnaryOp(op, operand) if type(op) in OPERATORS:
             return OPERATORS[type(op)](_value(operand))
         case ast.BinOp(left, op, right) if type(op) in OPERATORS:
@@ -88,7 +88,7 @@ def arithmetic(expression: str) -> float:
 
 def _or_nan(expression: str) -> float:
     try:
-        return arithmetic(expression)
+        return value if math.isfinite(value := arithmetic(expression)) else math.nan
     except (ValueError, SyntaxError, ArithmeticError, RecursionError):
         return math.nan
 
@@ -99,14 +99,15 @@ def _close(first: float, second: float) -> bool:
 
 def calculator(expression: str, answer: str = "") -> str:
     """The value of an arithmetic expression, or a check of steps such as <<2*3=6>> and of the final answer."""
-    if not (steps := [(_or_nan(left), _or_nan(right)) for left, right in STEP.findall(expression)]):
+    steps = [(_or_nan(left), _or_nan(right)) for left, right in STEP.findall(expression)]
+    if not steps and expression.strip():
         return f"{arithmetic(expression):.15g}"
-    sound, result = all(_close(*step) for step in steps), steps[-1][0]
-    stated = _or_nan(NUMBER.findall(answer)[-1].rstrip(",")) if NUMBER.search(answer) else result
+    sound, result = bool(steps) and all(_close(*step) for step in steps), steps[-1][0] if steps else math.nan
+    stated = float(_or_nan(NUMBER.findall(answer)[-1].rstrip(","))) if NUMBER.search(answer) else result
     if _close(result, stated):
         fault = f"The calculation process is incorrect, but the answer matches the predicted answer. {UNSOUND}"
         return "Both the calculation and the answer are correct." if sound else fault
-    differs = f"answer {result:.15g} does not match the predicted answer {stated}."
+    differs = f"answer {None if math.isnan(result) else result} does not match the predicted answer {stated}."
     if sound:
         return f"The calculation process is correct, but the resulting {differs}"
     return f"Both the calculation and the answer are incorrect. {UNSOUND} The calculated {differs}"

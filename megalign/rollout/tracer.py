@@ -4,14 +4,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
+from megalign.data.sample import Sample
 from megalign.data.traces import OBSERVATION, WORK, TraceEncoder, read_steps
 from megalign.rollout.episodes import Response, converse
 from megalign.rollout.generator import Completion
 from megalign.rollout.settings import Sampling, TracingSettings
 from megalign.rollout.toolbox import Call
 
-Traces = Callable[[list[list[int]]], list[list[int]]]
-"""From openings to their traces."""
+Traces = Callable[[Sequence[Sample]], list[list[int]]]
+"""For each sample, the ids of its opening and of a generated trace."""
 
 
 def trace_stops(encoder: TraceEncoder) -> list[list[int]]:
@@ -27,15 +28,17 @@ class Tracer:
     """An answer to each text, which ends at one of `trace_stops`."""
     run: Callable[[Sequence[Call]], list[str]]
 
-    def traces(self, openings: list[list[int]]) -> list[list[int]]:
+    def traces(self, samples: Sequence[Sample]) -> list[list[int]]:
         """Greedy. Each ends as the stored ones do, so that the head reads the token that it was trained on."""
         encoder, settings, end = self.encoder, self.settings, self.encoder.end
+        openings, answers = zip(*map(encoder.read_opening, samples), strict=True)
         traces: list[list[int]] = [[] for _ in openings]
         if encoder.settings.use_tools:
-            respond = partial(self._respond, openings)
+            respond = partial(self._respond, answers)
             episodes = converse(openings, self._continue, respond, settings.tool_rounds, settings.trace_tokens)
             traces = [episode.tokens for episode in episodes]
-        return [(trace[:-1] if end and trace[-1:] == end else trace) + end * encoder.settings.eos for trace in traces]
+        traces = [trace[:-1] if end and trace[-1:] == end else trace for trace in traces]
+        return [opening + trace + end * encoder.settings.eos for opening, trace in zip(openings, traces, strict=True)]
 
     def text_of(self, tokens: Sequence[int]) -> str:
         return str(self.encoder.chats.tokenizer.decode(tokens, clean_up_tokenization_spaces=False))
@@ -44,7 +47,7 @@ class Tracer:
         return self.generate(texts, Sampling(max_new_tokens=most, temperature=0))
 
     def _respond(
-        self, openings: list[list[int]], turns: dict[int, Completion], may_call: bool
+        self, answers: Sequence[str], turns: dict[int, Completion], may_call: bool
     ) -> dict[int, Response | None]:
         marker = self.encoder.markers[OBSERVATION]
         asked = {
@@ -52,12 +55,12 @@ class Tracer:
         }
         if not may_call:
             return dict.fromkeys(asked)
-        results = self.run([self._call(self.text_of(tokens), openings[index]) for index, tokens in asked.items()])
+        results = self.run([self._call(self.text_of(tokens), answers[index]) for index, tokens in asked.items()])
         return {
             index: Response(self.encoder.observation(result), [result])
             for index, result in zip(asked, results, strict=True)
         }
 
-    def _call(self, text: str, opening: list[int]) -> Call:
+    def _call(self, text: str, answer: str) -> Call:
         step = (read_steps(text) or [{}])[-1]
-        return Call(step.get("action", ""), step.get("action input", ""), self.encoder.judged(self.text_of(opening)))
+        return Call(step.get("action", ""), step.get("action input", ""), answer)

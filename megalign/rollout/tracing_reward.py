@@ -12,7 +12,7 @@ from transformers.utils import logging
 from megalign.data.chat import ChatEncoder
 from megalign.data.prompts import Prompt
 from megalign.data.settings import TraceSettings
-from megalign.data.traces import TraceEncoder
+from megalign.data.traces import Piece, TraceEncoder
 from megalign.rollout.classifier import ClassifierReward
 from megalign.rollout.decoding import decode
 from megalign.rollout.generator import Completion
@@ -51,13 +51,18 @@ class TracingReward(ClassifierReward):
         super().close()
 
     def _score(self, model: Any, prompt: Prompt, completions: Sequence[str]) -> list[float]:
-        """A text that is too long loses its start."""
-        room = max(1, self.limit - self.reward.trace_tokens - 1)
-        pieces = [self.encoder.opening(prompt.chat, prompt.row, completion) for completion in completions]
-        openings = [[token for ids, _ in opening for token in ids][-room:] for opening in pieces]
+        openings = [self._within_limit(self.encoder.opening(prompt.chat, prompt.row, each)) for each in completions]
         tracer = Tracer(self.reward, self.encoder, partial(self._generate, model.writer), self.toolbox.run)
-        texts = [opening + trace for opening, trace in zip(openings, tracer.traces(openings), strict=True)]
+        texts = tracer.traces([self.encoder.encode(opening) for opening in openings])
         return self._read(model, [{"input_ids": text, "attention_mask": [1] * len(text)} for text in texts])
+
+    def _within_limit(self, opening: list[Piece]) -> list[Piece]:
+        """A text that is too long loses its start."""
+        room, kept = max(1, self.limit - self.reward.trace_tokens - 1), list[Piece]()
+        for ids, _ in reversed(opening):
+            kept.insert(0, (ids[max(0, len(ids) - room) :], False))
+            room -= len(kept[0][0])
+        return kept
 
     def _generate(self, writer: Any, texts: list[list[int]], sampling: Sampling) -> list[Completion]:
         done: list[Completion] = []

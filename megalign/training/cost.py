@@ -44,7 +44,9 @@ class Workload:
         reference = run.wants.reference and getattr(run.recipe, "kl", 1) > 0
         answers = min(run.rollout.batch_size, math.ceil(run.train.batch_size * run.rollout.samples / ranks))
         cache = answers * tokens * len(model.layers) * model.key_value_heads * (model.head_width + model.value_width)
-        generating = (sum(map(math.prod, model.shapes.values())) + cache) * element * run.online
+        generating = (
+            (sum(map(math.prod, model.shapes.values())) + cache) * element * (run.online or bool(run.wants.trace))
+        )
         return cls(
             model,
             Adapters.of(run.lora, model, run.seed),

@@ -43,7 +43,8 @@ def export(source: str, folder: Path, adapter: bool = False, model: str | None =
     weights = stored_weights(blueprint, saved.path)
     try:
         if blueprint.adapters and adapter:
-            write_adapter(folder.resolve(), model, blueprint.adapters, weights)
+            files = _description(saved) if run.data.chat_template or described.scoring else None
+            write_adapter(folder.resolve(), model, blueprint.adapters, weights, files)
             return saved
         if blueprint.adapters and base:
             trained = dict(weights)

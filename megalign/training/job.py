@@ -82,7 +82,12 @@ class Job:
         parallel, checkpoint = run.parallel.spread_over(count), cut(open_trained(run, start))
         run.moe.check(checkpoint.architecture.experts is not None)
         blueprint = Blueprint(checkpoint, parallel, run.precision, run.train.recompute, run.lora, run.kernels, run.seed)
-        blueprint = blueprint.checked()
+        teacher = cut(Checkpoint.open(name, run.trust_remote_code)) if (name := run.wants.teacher) else None
+        blueprint = replace(
+            blueprint,
+            new_tokens=start != run.model and bool(run.data.chat_template and open_model(run, run.model).added),
+            beside_experts=bool(teacher and (teacher.architecture.experts or checkpoint.architecture.experts)),
+        ).checked()
         data = load_data(run, checkpoint)
         if run.online:
             checkpoint.stop_tokens()
@@ -95,14 +100,13 @@ class Job:
             if run.critic
             else None
         )
-        name = run.wants.teacher
-        teacher = _teacher(blueprint, cut(Checkpoint.open(name, run.trust_remote_code))) if name else None
+        teaching = _teacher(blueprint, teacher) if teacher else None
         blueprint = blueprint.with_weights()
         reference, frozen = blueprint.checkpoint, run.reference or run.model
-        if frozen != start:
+        if frozen != start and run.wants.reference:
             reference = cut(open_model(run, frozen)).as_reference_of(reference)
         resolved = run.model_copy(update={"parallel": parallel, "precision": blueprint.precision})
-        return cls(resolved, count, blueprint, reference, data, critic, teacher)
+        return cls(resolved, count, blueprint, reference, data, critic, teaching)
 
     @property
     def checkpoint(self) -> Checkpoint:
@@ -171,7 +175,7 @@ def _starting_model(run: Run) -> str:
         return run.model
     if run.output and (earlier := RunFolder(run).round_model(first - 1)).is_dir():
         return str(earlier)
-    if not run.reference:
+    if run.wants.reference and not run.reference:
         raise UserError(
             f"round {first} starts from the model of the round before: put that in OUTPUT/iteration_{first - 1}/model, "
             "or give it as model, and the starting model as reference"

@@ -1,9 +1,10 @@
 """What a rank builds from a job: its engines, its sampler and its recipe."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from megalign.data.sample import Sample
 from megalign.data.traces import TraceEncoder
 from megalign.engine.settings import Moe
 from megalign.recipes.critic import LocalCritic
@@ -55,10 +56,11 @@ def traces_of(job: Job, engine: "Engine", toolbox: Toolbox, pause: Callable[[], 
 
     tracer = Tracer(job.run.recipe, encoder, generate, partial(toolbox.run_together, pause))
 
-    def traces(openings: list[list[int]]) -> list[list[int]]:
+    def traces(samples: Sequence[Sample]) -> list[list[int]]:
         try:
-            generator.refit(engine.hf_weights())
-            return tracer.traces(openings)
+            if encoder.settings.use_tools:
+                generator.refit(engine.hf_weights())
+            return tracer.traces(samples)
         finally:
             generator.release()
 

@@ -45,7 +45,7 @@ class Search:
         if self.run.data.max_length is None:
             return self.run.train.microbatch_tokens
         return (
-            self.run.data.max_length * (2 if self.run.kind.pairs else 1)
+            self.run.data.max_length * (2 if self.run.wants.rows in ("pair", "ranking") else 1)
             + self.run.rollout.max_new_tokens * self.run.online
         )
 
@@ -79,7 +79,7 @@ class Search:
     def seconds(self, cost: Cost) -> float:
         """A rough time for a step."""
         model, parallel = self.model, cost.parallel
-        attention = model.attention_cost() * self.row_tokens / (4 if self.run.kind.pairs else 2)
+        attention = model.attention_cost() * self.row_tokens / (4 if self.run.wants.rows in ("pair", "ranking") else 2)
         layer = model.active_weights / len(model.layers) * (1 + attention)
         loads = [layer * sum(map(len, cost.stages(rank))) for rank in (0, parallel.pp - 1)]
         weights = max(loads[0], loads[1] + model.vocab_size * model.hidden_size)

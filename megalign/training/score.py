@@ -14,7 +14,7 @@ import numpy as np
 from megalign.bridge.architecture import SCORE
 from megalign.bridge.checkpoint import Checkpoint
 from megalign.bridge.settings import Scoring
-from megalign.data.sample import Group, samples_of
+from megalign.data.sample import Group
 from megalign.errors import NonFiniteError, UserError
 from megalign.platform import ranks
 from megalign.platform.disk import is_there, publish
@@ -51,16 +51,17 @@ def score(run: Run) -> str:
         raise UserError(f"model {run.model} is no reward model: it has no {SCORE}")
     if ranks.rank() == 0:
         print(job.data.train.summary(), flush=True)
-    return run_on_ranks(job.ranks, score_rank, job, output)
+    partial = output.with_name(f".{output.name}.{uuid4().hex[:8]}")
+    try:
+        return run_on_ranks(job.ranks, score_rank, job, partial, output)
+    finally:
+        if partial.is_file():
+            partial.unlink()
 
 
-def score_rank(job: Job, output: Path) -> str:
-    partial, data, size = (
-        output.with_name(f".{output.name}.{uuid4().hex[:8]}"),
-        job.data.train,
-        BATCHES * job.run.train.batch_size,
-    )
-    written, right, pairs, rows = 0, 0.0, 0, data.rows()
+def score_rank(job: Job, partial: Path, output: Path) -> str:
+    data, size = job.data.train, BATCHES * job.run.train.batch_size
+    written, right, ranked, rows = 0, 0.0, 0, data.rows()
 
     def append(lines: list[dict[str, Any]]) -> None:
         def write() -> None:
@@ -73,38 +74,33 @@ def score_rank(job: Job, output: Path) -> str:
     def unscored(stop: int) -> list[dict[str, Any]]:
         return [{"row": row, "score": None, "scores": None} for row in range(written, stop)]
 
-    try:
-        ranks.connect()
-        append([])
-        with closing(Toolbox(job.tools)) as toolbox:
-            engines = engines_of(job)
-            recipe = recipe_of(job, engines, traces=traces_of(job, engines[POLICY], toolbox, lambda: None))
-            for start in range(0, len(data), size):
-                groups, lines = data[start : start + size], []
-                for group, found, row in zip(groups, _scores(job, recipe, groups), rows, strict=False):
-                    if not np.isfinite(found["scores"]).all():
-                        raise NonFiniteError(f"row {row} has the scores {found['scores']}")
-                    lines += [*unscored(row), {"row": row, "score": found["scores"][0], **found}]
-                    written = row + 1
-                    if len(agreement := _agreement(group, found["scores"])):
-                        right, pairs = right + agreement.mean(), pairs + 1
-                append(lines)
-        append(unscored(data.tally.rows))
-        ranks.on_leader(lambda: publish(partial, output))
-    finally:
-        if ranks.rank() == 0 and partial.is_file():
-            partial.unlink()
-    accuracy = f"; accuracy {right / pairs:.4f} on the {pairs:,} rows that rank their answers" if pairs else ""
+    ranks.connect()
+    append([])
+    engines, tokenizer = engines_of(job), job.checkpoint.tokenizer()
+    with closing(Toolbox(job.tools)) as toolbox:
+        recipe = recipe_of(job, engines, traces=traces_of(job, engines[POLICY], toolbox, lambda: None))
+        for start in range(0, len(data), size):
+            groups, lines = data[start : start + size], []
+            for group, found, row in zip(groups, _scores(recipe, groups, tokenizer), rows, strict=False):
+                if not np.isfinite(found["scores"]).all():
+                    raise NonFiniteError(f"row {row} has the scores {found['scores']}")
+                lines += [*unscored(row), {"row": row, "score": found["scores"][0], **found}]
+                written = row + 1
+                if len(agreement := _agreement(group, found["scores"])):
+                    right, ranked = right + agreement.mean(), ranked + 1
+            append(lines)
+    append(unscored(data.tally.rows))
+    ranks.on_leader(lambda: publish(partial, output))
+    accuracy = f"; accuracy {right / ranked:.4f} on the {ranked:,} rows that rank their answers" if ranked else ""
     return f"wrote {output}{accuracy}"
 
 
-def _scores(job: Job, recipe: Recipe, rows: Sequence[Group]) -> Iterator[dict[str, Any]]:
+def _scores(recipe: Recipe, rows: Sequence[Group], tokenizer: Any) -> Iterator[dict[str, Any]]:
     groups, _ = recipe.held_out(rows)
     outputs = iter(recipe.model.forward(groups))
-    tokenizer = job.checkpoint.tokenizer() if "opening" in samples_of(groups)[0].values else None
     for group in groups:
         found: dict[str, Any] = {"scores": [float(out.scores) for out in islice(outputs, len(group))]}
-        if tokenizer:
+        if "opening" in group[0].values:
             found["traces"] = [tokenizer.decode(each.tokens[int(each.values["opening"]) :].tolist()) for each in group]
         yield found
 

@@ -3,6 +3,7 @@
 import time
 from contextlib import ExitStack, closing
 
+from megalign.bridge.export import classifier_class
 from megalign.errors import OutOfMemoryError, first_line
 from megalign.platform import ranks, signals
 from megalign.platform.device import is_out_of_memory
@@ -48,6 +49,8 @@ def _begin(job: Job, folder: RunFolder) -> bool:
         return False
     if warning := fit.warning(job):
         print(warning, flush=True)
+    if job.checkpoint.scoring and not classifier_class(family := job.checkpoint.config.model_type):
+        print(f"warning: transformers has no classifier of the type {family}: only `megalign score` will read this one")
     folder.write_config(job.run)
     return True
 

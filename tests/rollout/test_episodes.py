@@ -78,10 +78,10 @@ def test_a_model_that_writes_the_stored_trace_gets_the_stored_ids(switches):
     settings, tokenizer = TraceSettings(**switches), tiny_tokenizer()
     tokenizer.add_tokens(list(MARKERS) * settings.added_tokens, special_tokens=True)
     encoder, calls = TraceEncoder(settings, ChatEncoder(tokenizer, {})), []
-    opening = encoder.opening([{"role": "user", "content": "Q"}], {}, "It is\n4")
+    opening = encoder.opening([{"role": "user", "content": "Q"}], {}, "4\nQuestion: Q\nAnswer: 5")
     steps = [{"thought": "t", "action": name, "action input": "1, 2", "observation": name * 2} for name in "fg"]
     stored = encoder.encode(opening, steps, "Right.")
-    tokens, start = stored.tokens.tolist(), int(stored.values["opening"])
+    tokens = stored.tokens.tolist()
 
     def generate(texts, _):
         assert texts == [tokens[: len(texts[0])]]
@@ -93,5 +93,5 @@ def test_a_model_that_writes_the_stored_trace_gets_the_stored_ids(switches):
         calls.extend(asked)
         return [call.name * 2 for call in asked]
 
-    assert Tracer(TracingSettings(), encoder, generate, run).traces([tokens[:start]]) == [tokens[start:]]
-    assert calls == [Call(name, "1, 2", "It is\n4") for name in "fg" if settings.use_tools]
+    assert Tracer(TracingSettings(), encoder, generate, run).traces([stored]) == [tokens]
+    assert calls == [Call(name, "1, 2", "4\nQuestion: Q\nAnswer: 5") for name in "fg" if settings.use_tools]

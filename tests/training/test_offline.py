@@ -117,7 +117,7 @@ def score_all(runs):
 
 
 def test_score_gives_a_line_a_row_with_the_scores_of_transformers(files, trained, tmp_path):
-    from peft import PeftModel
+    from peft import AutoPeftModelForSequenceClassification
 
     rows = sums(7, pairs=True)
     rows[2]["prompt"] *= 40
@@ -141,13 +141,13 @@ def test_score_gives_a_line_a_row_with_the_scores_of_transformers(files, trained
         assert abs(wanted[-1] - wanted[-2]) > 1e-3
         assert f"accuracy {(wanted[:12:2] > wanted[1:12:2]).float().mean():.4f} on the 6 rows" in summary
 
-    base = AutoModelForSequenceClassification.from_pretrained(files["model"], num_labels=1)
-    base.resize_token_embeddings(len(tokenizer), mean_resizing=False)
-    adapted = PeftModel.from_pretrained(base, trained / "lora reward" / "adapter")
+    adapted = AutoPeftModelForSequenceClassification.from_pretrained(trained / "lora reward" / "adapter", num_labels=1)
     torch.testing.assert_close(adapted(**inputs).logits[:, 0], wanted, atol=1e-5, rtol=0)
 
 
-def test_what_cannot_be_scored_or_taught_is_refused_before_weights_load(files, tiny, tmp_path):
+def test_what_cannot_be_scored_or_taught_is_refused_before_weights_load(files, trained, tmp_path):
+    with pytest.raises(UserError, match=r"trained with pooling=mean: say which reward\.pooling"):
+        Job.prepare(run_of(files, "reward", "refused", f"model={trained / 'tool_reward' / 'model'}"))
     with pytest.raises(UserError, match="is no reward model"):
         score(scoring(files["model"], files["pairs"], tmp_path / "scores"))
     with pytest.raises(UserError, match="exists already"):
@@ -166,4 +166,17 @@ def test_verify_passes_each_method_with_virtual_stages_and_tensor_parallel_lora(
         job = comparable(Job.prepare(run_of(files | {"teacher": tiny()}, case, "verified", *models)))
         cases.append((job, write_expected(job, job.batch(1), tmp_path / case), tmp_path / case))
     for verdict in on_ranks({"tp": 2, "pp": 2}, compare_all, cases)[0]:
+        assert verdict.passed, verdict
+
+
+def test_verify_passes_expert_parallel_distillation_to_and_from_a_dense_model(files, tiny, tmp_path):
+    cases, models = [], [files["model"], tiny("mixtral", num_hidden_layers=2)]
+    for number, (student, teacher) in enumerate([models, models[::-1]]):
+        settings = f"model={student}", "parallel={dp: 2, ep: 2}"
+        job = Job.prepare(run_of(files | {"teacher": teacher}, "distill", "verified", *settings, "lora=null"))
+        cases.append((job, write_expected(job, job.batch(1), tmp_path / str(number)), tmp_path / str(number)))
+    # One row, so that a rank has only filler for both heads.
+    job = Job.prepare(run_of(files, "tool_reward", "verified", f"model={models[1]}", settings[1], "lora=null"))
+    cases.append((job, write_expected(job, job.batch(1)[:1], tmp_path / "traces"), tmp_path / "traces"))
+    for verdict in on_ranks({"dp": 2}, compare_all, cases)[0]:
         assert verdict.passed, verdict
