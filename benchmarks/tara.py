@@ -1,4 +1,4 @@
-"""Accuracy on TARA's calendar test set of a reward model with tools, and of one without."""
+"""Accuracy on TARA's calendar test set of reward models with tools, and without."""
 
 import argparse
 import json
@@ -10,7 +10,13 @@ from collections import defaultdict
 from pathlib import Path
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-TRAINING = ["train.batch_size=4", "optim.schedule=linear", "optim.warmup_steps=3", "checkpoint.keep=0"]
+TRAINING = ["train.batch_size=4", "train.steps=40", "optim={lr: 2e-4, schedule: linear, warmup_steps: 3}"]
+CASES = {
+    "tools": ["tool_reward", "tool_reward.rationale=false", "tool_reward.learn_observations=false"],
+    "tools_and_rationale": ["tool_reward"],
+    "plain": ["reward"],
+    "plain_longer": ["reward", "train.steps=80", "optim.lr=5e-5"],
+}
 TRACING = ["tool_reward.tools=calendar", "tool_reward.trace_tokens=192"]
 
 
@@ -31,19 +37,18 @@ def accuracy(rows: Path, scores: Path) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the folder of TARA's files")
-    parser.add_argument("--methods", nargs="+", default=["tool_reward", "reward"])
-    parser.add_argument("--set", nargs="+", default=[], help="more settings of the training")
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--keep", type=Path, help="a folder for the runs")
     args = parser.parse_args()
     train, test = (args.data / f"agent_calendar_{split}.json" for split in ("train", "test"))
     with tempfile.TemporaryDirectory() as scratch:
-        for method in args.methods:
-            run = Path(args.keep or scratch, method)
-            settings = [f"data.train={train}", "train.steps=40", "optim.lr=2e-4", *TRAINING, *args.set]
+        for case in args.cases:
+            run, (method, *own) = Path(args.keep or scratch, case), CASES[case]
+            settings = [f"data.train={train}", "checkpoint.keep=0", *TRAINING, *own]
             trained = megalign("train", method, f"model={MODEL}", f"output={run}", *settings)
             scores = run / "scores.jsonl"
             scored = megalign("score", f"model={run / 'model'}", f"data.eval={test}", f"output={scores}", *TRACING)
-            print(f"{method}: {accuracy(test, scores)}; {trained:.0f} min to train, {scored:.0f} to score", flush=True)
+            print(f"{case}: {accuracy(test, scores)}; {trained:.0f} min to train, {scored:.0f} to score", flush=True)
 
 
 if __name__ == "__main__":

@@ -4,4 +4,4 @@ model: HuggingFaceTB/SmolLM2-135M-Instruct
 data: {train: recipes/dates.jsonl, eval: 0.1}
 train: {batch_size: 4}
 optim: {lr: 2e-4, schedule: linear, warmup_steps: 3}
-tool_reward: {tools: [calendar], trace_tokens: 128}
+tool_reward: {tools: [calendar], rationale: false, learn_observations: false, trace_tokens: 64}

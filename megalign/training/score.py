@@ -1,6 +1,7 @@
 """Score a file's answers with a reward model, under any layout."""
 
 import json
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
@@ -28,6 +29,7 @@ from megalign.training.settings import Run
 
 BATCHES = 4
 """Of `train.batch_size` rows, scored together."""
+PROGRESS_SECONDS = 30
 
 
 class ScoreRun(Run):
@@ -74,6 +76,7 @@ def score_rank(job: Job, partial: Path, output: Path) -> str:
     def unscored(stop: int) -> list[dict[str, Any]]:
         return [{"row": row, "score": None, "scores": None} for row in range(written, stop)]
 
+    told = time.monotonic()
     ranks.connect()
     append([])
     engines, tokenizer = engines_of(job), job.checkpoint.tokenizer()
@@ -89,6 +92,9 @@ def score_rank(job: Job, partial: Path, output: Path) -> str:
                 if len(agreement := _agreement(group, found["scores"])):
                     right, ranked = right + agreement.mean(), ranked + 1
             append(lines)
+            if ranks.rank() == 0 and time.monotonic() - told > PROGRESS_SECONDS:
+                told = time.monotonic()
+                print(f"{written:,} of {data.tally.rows:,} rows", flush=True)
     append(unscored(data.tally.rows))
     ranks.on_leader(lambda: publish(partial, output))
     accuracy = f"; accuracy {right / ranked:.4f} on the {ranked:,} rows that rank their answers" if ranked else ""
