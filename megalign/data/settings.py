@@ -102,6 +102,13 @@ class Data(Settings):
             raise ValueError("a fraction to hold out lies between 0 and 1")
         return fraction
 
+    @field_validator("train", mode="before")
+    @classmethod
+    def _not_empty(cls, value: Any) -> Any:
+        if value in ("", []):
+            raise ValueError("name a file, a folder or a dataset")
+        return value
+
     @field_validator("train")
     @classmethod
     def _all_weighted_or_none(cls, value: Any) -> Any:

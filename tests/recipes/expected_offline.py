@@ -3,6 +3,7 @@
 import os
 from itertools import combinations
 from types import SimpleNamespace
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -66,12 +67,14 @@ def trl(folders, scratch, name, rows, **config):
     plain = {"use_cpu": True, "bf16": False, "gradient_checkpointing": False, "report_to": "none"}
     arguments = getattr(trl, f"{name}Config")(str(scratch), per_device_train_batch_size=len(rows), **plain, **config)
     models = {"model": reference.load(folders["model"]), "ref_model": reference.load(folders["frozen"])}
-    trainer = getattr(trl, f"{name}Trainer")(
-        **{"model": classifier(folders["scorer"])} if name == "Reward" else models,
-        args=arguments,
-        train_dataset=Dataset.from_list(rows),
-        processing_class=AutoTokenizer.from_pretrained(folders["model"]),
-    )
+    # KTO pairs each prompt with the answer before it, so the rows have to keep their order.
+    with mock.patch.object(Dataset, "shuffle", lambda rows, seed: rows):
+        trainer = getattr(trl, f"{name}Trainer")(
+            **{"model": classifier(folders["scorer"])} if name == "Reward" else models,
+            args=arguments,
+            train_dataset=Dataset.from_list(rows),
+            processing_class=AutoTokenizer.from_pretrained(folders["model"]),
+        )
     trainer.model.train()
     return result(
         trainer.model, trainer.compute_loss(trainer.model, trainer.data_collator(list(trainer.train_dataset)))

@@ -160,7 +160,7 @@ def test_a_function_can_end_its_own_processes_and_none_outlives_the_rank():
     with closing(FunctionReward(Reward(source=f"{REWARDS}:with_children", timeout=60))) as reward:
         status, pid = reward.submit(*prompts("Hi"), ["a", "b"])()
         assert status == -15
-        left, (worker,) = psutil.Process(int(pid)), reward.workers.values()
+        left, ((worker, _),) = psutil.Process(int(pid)), reward.workers.workers.values()
         # This is all that a worker sees of its rank's death.
         worker.process.stdin.close()
         worker.process.wait(60)

@@ -172,10 +172,10 @@ def test_metrics_and_saved_rollouts_say_what_was_sampled(tiny, held_out, tmp_pat
 
 
 def verdicts(cases, fault):
-    from megalign.engine import schedule
+    from megalign.engine import readout
 
     found = [compare(*case) for case in cases]
-    schedule.partial_values = lambda hidden, weight, group: weight @ hidden.T
+    readout.partial_values = lambda hidden, weight, group: weight @ hidden.T
     return found, compare(*cases[fault])
 
 
