@@ -32,6 +32,14 @@ class RewardError(RolloutError, UserError):
     """A reward could not be had."""
 
 
+class WorkerError(RolloutError):
+    """A server cannot be reached, or refuses a call."""
+
+
+class CriticError(MegalignError):
+    """A critic's worker has failed. The policy may be an update ahead of it, so the run cannot be saved as it is."""
+
+
 def nearest(word: str, known: Iterable[str]) -> str:
     return get_close_matches(word, list(known), n=1, cutoff=0)[0]
 

@@ -36,7 +36,7 @@ install() {
 }
 
 echo "Installing into .venv: about 3 GB to download, and a few minutes."
-install --editable '.[dev]'
+install --editable '.[dev,serve]'
 # Bridge's declared requirements cannot be resolved. pyproject.toml lists those that its import needs.
 install --no-deps megatron-bridge
 # Without bytecode, every rank would compile Megatron as it starts. Some packages ship files that do not compile.

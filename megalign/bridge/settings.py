@@ -1,13 +1,13 @@
 """The settings that shape a Megatron model. Importing them costs nothing."""
 
 import math
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from megalign.data.settings import TraceFormat
 from megalign.errors import UserError
-from megalign.settings import Settings
+from megalign.settings import Settings, comma_separated
 
 
 class Parallel(Settings):
@@ -57,13 +57,8 @@ class Lora(Settings):
     """Without one, all the weights are trained."""
     alpha: PositiveFloat | None = None
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
-    targets: tuple[str, ...] = ()
-    full: tuple[str, ...] = ()
-
-    @field_validator("targets", "full", mode="before")
-    @classmethod
-    def _split_at_commas(cls, value: Any) -> Any:
-        return [name.strip() for name in value.split(",")] if isinstance(value, str) else value
+    targets: Annotated[tuple[str, ...], comma_separated] = ()
+    full: Annotated[tuple[str, ...], comma_separated] = ()
 
     @model_validator(mode="after")
     def _needs_a_rank(self) -> Self:

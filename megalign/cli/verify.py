@@ -27,7 +27,7 @@ def verify(
     from megalign.training import verify as verification
     from megalign.training.job import Job
 
-    job = Job.prepare(run, layers)
+    job = Job.prepare(verification.without_workers(run), layers)
     groups = job.batch(1)[: rows or max(ROWS, 2 * (job.run.parallel.dp or 1))]
     leads = ranks.rank() == 0
     if leads:

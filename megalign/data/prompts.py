@@ -35,8 +35,7 @@ class Prompt(Sample):
 
     @property
     def text(self) -> str:
-        """The last user turn."""
-        return next(message["content"] for message in reversed(self.chat) if message["role"] == "user")
+        return last_question(self.chat)
 
     def digest(self) -> bytes:
         """Of the whole row too, since a reward reads it."""
@@ -46,6 +45,10 @@ class Prompt(Sample):
         """`scored` is false at the tokens that the model did not write."""
         mask = np.concatenate([self.mask, np.broadcast_to(scored, len(tokens))])
         return Sample(np.concatenate([self.tokens, tokens]), mask, values)
+
+
+def last_question(chat: list[Message]) -> str:
+    return next(message["content"] for message in reversed(chat) if message["role"] == "user")
 
 
 def prompts_of(groups: Sequence[Group]) -> list[Prompt]:

@@ -5,7 +5,7 @@ from importlib import metadata
 from megalign import __version__
 
 REQUIRED = ("torch", "transformers", "megatron-core", "megatron-bridge", "nvidia-modelopt")
-OPTIONAL = ("transformer-engine", "apex")
+OPTIONAL = ("transformer-engine", "apex", "nvidia-pytriton")
 
 
 def versions() -> dict[str, str | None]:

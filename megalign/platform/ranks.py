@@ -4,6 +4,7 @@ import atexit
 import itertools
 import os
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
 from datetime import timedelta
 from functools import cache
 from typing import Any
@@ -11,10 +12,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from megalign.errors import UserError
+from megalign.errors import MegalignError, UserError
 from megalign.platform.device import BACKEND, CUDA
 
 TIMEOUT = timedelta(minutes=30)
+POLL_SECONDS = 1.0
+"""The longest that a rank keeps the others waiting while it waits for a server."""
 STORE_FILE = "MEGALIGN_STORE_FILE"
 
 _flags = itertools.count()
@@ -88,6 +91,14 @@ def gather[T](value: T, group: Any = None) -> list[T]:
     return values
 
 
+def broadcast[T](value: T) -> T:
+    """Rank 0's value, on every rank."""
+    box = [value]
+    if world_size() > 1:
+        dist.broadcast_object_list(box)
+    return box[0]
+
+
 def on_leader[T](work: Callable[[], T]) -> T:
     """Rank 0 does it, and every rank gets the result, or the error if that is the user's or the disk's."""
     outcome: list[Any] = [None, None]
@@ -102,6 +113,19 @@ def on_leader[T](work: Callable[[], T]) -> T:
     if outcome[1] is not None:
         raise UserError(outcome[1])
     return outcome[0]
+
+
+def await_leader[T](future: Future[T] | None, pause: Callable[[], None] | None = None) -> T:
+    """Every rank gets the result or the error of rank 0's future, however long that takes. The others pass None."""
+    while not broadcast(future is not None and bool(wait([future], POLL_SECONDS).done)):
+        if pause:
+            pause()
+    outcome: Any = None
+    if future:
+        outcome = error if isinstance(error := future.exception(), MegalignError) else future.result()
+    if isinstance(outcome := broadcast(outcome), MegalignError):
+        raise outcome
+    return outcome
 
 
 def in_step(work: Iterator[object], between: Callable[[], None]) -> None:

@@ -2,27 +2,34 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Protocol, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import Field, PositiveFloat, PositiveInt
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from megalign.data.sample import Group
 from megalign.engine.loss import Loss, Outputs
 from megalign.engine.settings import ScheduledOptim
 from megalign.recipes.recipe import Model
-from megalign.settings import Settings
+from megalign.rollout.settings import Patience, Url
 
 if TYPE_CHECKING:
     from megalign.engine.batch import Batch
 
 
-class CriticSettings(Settings):
+class CriticSettings(Patience):
+    url: Url | None = None
     model: str | None = Field(default=None, min_length=1)
     layers: PositiveInt | None = None
     clip: PositiveFloat = 0.2
     optim: ScheduledOptim = ScheduledOptim()
+
+    @model_validator(mode="after")
+    def _a_worker_has_its_own_model(self) -> Self:
+        if self.url and (self.model or self.layers):
+            raise ValueError("with url, give the critic's model and layers to `megalign serve critic`")
+        return self
 
 
 class Critic(Protocol):
@@ -47,8 +54,10 @@ class LocalCritic:
         return [out.values.numpy() for out in self.model.forward(groups)]
 
     def train(self, groups: Sequence[Group], step: int) -> dict[str, float]:
-        metrics = self.model.forward_backward(groups, self.loss)
-        norm = self.model.step(self.settings.optim.lr_at(step, self.steps))
+        return self.update(groups, self.settings.optim.lr_at(step, self.steps))
+
+    def update(self, groups: Sequence[Group], lr: float) -> dict[str, float]:
+        metrics, norm = self.model.forward_backward(groups, self.loss), self.model.step(lr)
         return {"value_loss": metrics["loss"], "mean_value": metrics["mean_value"], "critic_grad_norm": norm}
 
     def loss(self, out: Outputs, batch: "Batch") -> Loss:

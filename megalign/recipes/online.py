@@ -68,6 +68,10 @@ class OnlineRecipe(Recipe):
     def check(cls, settings: Any, rollout: RolloutSettings) -> None:
         if rollout.samples == 1 and cls.compares_answers(settings):
             raise UserError("rollout.samples=1: this method compares a prompt's answers, so it needs at least 2")
+        if rollout.max_staleness and not getattr(settings, "importance_cap", None):
+            raise UserError(
+                "rollout.max_staleness needs the importance correction: reinforce, grpo or ppo, with an importance_cap"
+            )
 
     @property
     def sampler(self) -> "Sampler":
@@ -99,7 +103,9 @@ class OnlineRecipe(Recipe):
         return self.checked_gap(float(np.abs(np.concatenate(gaps)).mean()))
 
     def checked_gap(self, gap: float) -> float:
-        if not gap <= self.online.max_gap:
+        """Answers from older weights differ by design."""
+        stale = self.online.sampler and self.online.sampler.staleness
+        if not gap <= (np.inf if stale else self.online.max_gap):
             raise RolloutError(
                 f"logprob_gap is {gap:.2g}, over rollout.max_gap={self.online.max_gap:g}: the generator and the "
                 "trainer disagree on the same weights, so the answers do not come from the policy that would learn "

@@ -26,7 +26,7 @@ class PpoSettings(PolicyGradientSettings):
 class Ppo(PolicyGradient):
     section = PpoSettings
     samples = 1
-    may_change = ("ppo.critic.optim.*",)
+    may_change = ("ppo.critic.optim.*", "ppo.critic.timeout", "ppo.critic.retries")
 
     @classmethod
     def critic_of(cls, settings: PpoSettings) -> CriticSettings:

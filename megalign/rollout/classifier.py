@@ -1,11 +1,9 @@
 """A reward that is a Hugging Face sequence classifier, with its own tokenizer."""
 
-import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from functools import cached_property, partial
 from pathlib import Path
-from queue import SimpleQueue
 from typing import Any
 
 import torch
@@ -15,22 +13,37 @@ from transformers.utils import logging
 
 from megalign.bridge.checkpoint import TOKENIZER_FILES, locate, reading, stored_scoring
 from megalign.bridge.settings import Scoring
-from megalign.data.prompts import Prompt
+from megalign.data.fields import Message
+from megalign.data.prompts import Prompt, last_question
 from megalign.errors import RewardError, UserError, first_line
 from megalign.platform.device import device, dtype_of, is_out_of_memory
+from megalign.platform.threads import Threads
 from megalign.rollout.settings import Reward
 
 BATCH_TOKENS = 16384
 CLOSE_SECONDS = 10
 
 
+def encode(
+    tokenizer: Any, limit: int, chat: list[Message] | None, tools: list[Any] | None, completion: str
+) -> dict[str, list[int]]:
+    """An answer as a classifier reads it. With the tokenizer set to cut on the left, a long text loses its start."""
+    templated = bool(chat and tokenizer.chat_template)
+    if chat and templated:
+        whole = [*chat, {"role": "assistant", "content": completion}]
+        texts = [tokenizer.apply_chat_template(whole, tools=tools, tokenize=False)]
+    else:
+        texts = [last_question(chat), completion] if chat else [completion]
+    options = {"truncation": True, "max_length": limit, "return_attention_mask": True}
+    encoded = tokenizer(*texts, add_special_tokens=not templated, **options)
+    return dict(encoded if encoded["input_ids"] else tokenizer(tokenizer.eos_token or ".", **options))
+
+
 class ClassifierReward:
     """The score is a one-score model's output, or the probability of a label. The model rests in host memory."""
 
     def __init__(self, reward: Reward, precision: str) -> None:
-        # Not a pool's thread, for which Python would wait at its exit even if it hung.
-        self.thread = threading.Thread(target=self._serve, daemon=True)
-        self.calls, self.closed, self.precision = SimpleQueue[Any](), False, precision
+        self.thread, self.precision = Threads(), precision
         self.reward, folder = reward, locate(reward.source, False)
         with reading(f"the reward model {reward.source}"):
             self.config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
@@ -71,32 +84,17 @@ class ClassifierReward:
 
     def start(self) -> None:
         _ = self.model
-        self.thread.start()
 
     def submit(self, prompt: Prompt, completions: Sequence[str]) -> Callable[[], list[float]]:
         if self.model.device != device():
             self.model.to(device())
-        future = Future[list[float]]()
-        self.calls.put((future, partial(self._score, self.model, prompt, completions)))
-        return partial(self._wait, future)
+        return partial(self._wait, self.thread.submit(self._score, self.model, prompt, completions))
 
     def rest(self) -> None:
         self.model.cpu()
 
     def close(self) -> None:
-        self.closed = True
-        self.calls.put(None)
-        if self.thread.is_alive():
-            self.thread.join(CLOSE_SECONDS)
-
-    def _serve(self) -> None:
-        while (call := self.calls.get()) and not self.closed:
-            future, work = call
-            try:
-                if future.set_running_or_notify_cancel():
-                    future.set_result(work())
-            except Exception as error:
-                future.set_exception(error)
+        self.thread.close(CLOSE_SECONDS)
 
     def _wait(self, future: Future[list[float]]) -> list[float]:
         """Calls are waited for in their order, so the time is this one's own."""
@@ -111,7 +109,8 @@ class ClassifierReward:
             raise RewardError(f"raised {type(error).__name__}: {first_line(error)}") from error
 
     def _score(self, model: Any, prompt: Prompt, completions: Sequence[str]) -> list[float]:
-        return self._read(model, [self._encode(prompt, completion) for completion in completions])
+        chat = prompt.chat if self.reads_prompt else None
+        return self._read(model, [encode(self.tokenizer, self.limit, chat, prompt.tools, each) for each in completions])
 
     def _read(self, model: Any, texts: list[dict[str, list[int]]]) -> list[float]:
         # A decoder finds a text's last token by the pad id. Without one, it can take only one text at a time.
@@ -119,18 +118,6 @@ class ClassifierReward:
         size = 1 if pad is None else max(1, BATCH_TOKENS // max(len(text["input_ids"]) for text in texts))
         batches = [texts[start : start + size] for start in range(0, len(texts), size)]
         return [score for batch in batches for score in self._forward(model, batch, pad or 0)]
-
-    def _encode(self, prompt: Prompt, completion: str) -> dict[str, list[int]]:
-        """A text that is too long loses its start."""
-        templated = self.reads_prompt and bool(self.tokenizer.chat_template)
-        texts = [prompt.text, completion] if self.reads_prompt else [completion]
-        if templated:
-            chat = [*prompt.chat, {"role": "assistant", "content": completion}]
-            texts = [self.tokenizer.apply_chat_template(chat, tools=prompt.tools, tokenize=False)]
-        encoded = self.tokenizer(
-            *texts, add_special_tokens=not templated, truncation=True, max_length=self.limit, return_attention_mask=True
-        )
-        return dict(encoded) if encoded["input_ids"] else self._encode(prompt, self.tokenizer.eos_token or ".")
 
     @torch.no_grad()
     def _forward(self, model: Any, texts: list[dict[str, list[int]]], pad: int) -> list[float]:

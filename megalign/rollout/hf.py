@@ -53,6 +53,18 @@ class HfGenerator(Generator):
         seed: int | Sequence[int] = 0,
         pause: Callable[[], None] | None = None,
     ) -> list[list[Completion]]:
+        return self._generate(prompts, sampling, seed, pause, range(len(prompts)), self._stops)
+
+    def _generate(
+        self,
+        prompts: Sequence[Sequence[int]],
+        sampling: Sampling,
+        seed: int | Sequence[int],
+        pause: Callable[[], None] | None,
+        numbers: Sequence[int],
+        stops: list[list[int]],
+    ) -> list[list[Completion]]:
+        """A prompt's random numbers depend on the seed and on its own one of `numbers`."""
         self._check(prompts)
         # Neighbours have prompts of like length, and a group is split only where a rank's share or a batch ends.
         order = sorted(range(len(prompts)), key=lambda index: len(prompts[index]))
@@ -62,12 +74,12 @@ class HfGenerator(Generator):
         def work() -> Iterator[None]:
             for batch in np.array_split(own, -(-len(own) // self._batch_size)) if len(own) else []:
                 # The key's last number is never 0, which NumPy takes for padding.
-                keys = [[*np.atleast_1d(seed), index, sample + 1] for index, sample in batch]
+                keys = [[*np.atleast_1d(np.array(seed, object)), numbers[index], sample + 1] for index, sample in batch]
                 draws = np.stack([np.random.default_rng(key).random(sampling.max_new_tokens) for key in keys])
                 distinct, sources = np.unique(batch[:, 0], return_inverse=True)
                 inputs = [torch.from_numpy(array).to(device()) for array in (sources, draws)]
                 chosen = [prompts[index] for index in distinct]
-                yield from decode(self._model.module, chosen, inputs[0], inputs[1], sampling, self._stops, done)
+                yield from decode(self._model.module, chosen, inputs[0], inputs[1], sampling, stops, done)
 
         ranks.in_step(work(), pause or (lambda: None))
         groups: list[list[Completion]] = [[] for _ in prompts]

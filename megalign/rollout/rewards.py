@@ -13,6 +13,7 @@ from megalign.rollout.classifier import ClassifierReward
 from megalign.rollout.function import FunctionReward, gold
 from megalign.rollout.settings import Reward
 from megalign.rollout.tracing_reward import TracingReward
+from megalign.rollout.url_reward import Pending, UrlReward
 
 LARGEST = 1e30
 """Of a score. Training is in fp32."""
@@ -39,6 +40,8 @@ class Score:
 
 
 def _source(reward: Reward, precision: str) -> Source:
+    if reward.kind == "worker":
+        return UrlReward(reward)
     if reward.kind != "classifier":
         return FunctionReward(reward)
     classifier = ClassifierReward(reward, precision)
@@ -91,6 +94,8 @@ class Rewards:
         def work() -> Iterator[None]:
             calls = [[source.submit(prompts[index], completions[index]) for _, source in self.sources] for index in own]
             for index, waits in zip(own, calls, strict=True):
+                while not all(each.is_ready() for each in waits if isinstance(each, Pending)):
+                    yield
                 try:
                     results[index] = self._collect(waits, prompts[index], len(completions[index]))
                 except RewardError as error:

@@ -39,14 +39,16 @@ class Sampler:
     keep: Callable[[int, Iterable[str]], None]
     """Takes a step's number and the lines of its rollout."""
     tools: ChatTools | None = None
-    seconds: dict[str, float] = field(default_factory=dict)
+    measured: dict[str, float] = field(default_factory=dict)
+    staleness: int = 0
+    """By how many steps the weights behind the last step's answers were out of date."""
 
     def roll(self, rows: Sequence[Group], step: int) -> tuple[Rollout, dict[str, float]]:
         """A step's rollout, and its metrics."""
-        rollout = self._scored(self.generate(prompts_of(rows), self.settings, (TRAINING, step)))
+        rollout = self._scored(self._answers_of_step(prompts_of(rows), step))
         if self.settings.save_every and step % self.settings.save_every == 0:
             self.keep(step, rollout.lines())
-        return rollout, means(rollout.sums()) | self.seconds
+        return rollout, means(rollout.sums()) | self.measured
 
     def evaluate(self, rows: Sequence[Group], name: str, first: int) -> Rollout:
         """Of a set's rows from `first` on. Each evaluation draws the same numbers, so that they compare."""
@@ -55,8 +57,7 @@ class Sampler:
 
     def generate(self, prompts: Sequence[Prompt], sampling: Sampling, key: Sequence[int]) -> list[list[Answer]]:
         try:
-            with self._timed("refit"):
-                self.generator.refit(self.weights())
+            self._refit([self.seed, *key])
             with self._timed("generate"):
                 episodes = self._episodes([prompt.tokens.tolist() for prompt in prompts], sampling, [self.seed, *key])
         finally:
@@ -65,6 +66,14 @@ class Sampler:
             [Answer(prompt, each, "\n".join(map(self._words_of, each.turns))) for each in group]
             for prompt, group in zip(prompts, batched(episodes, sampling.samples), strict=True)
         ]
+
+    def _answers_of_step(self, prompts: Sequence[Prompt], step: int) -> list[list[Answer]]:
+        return self.generate(prompts, self.settings, (TRAINING, step))
+
+    def _refit(self, seed: Sequence[int]) -> None:
+        """For the answers that this seed draws."""
+        with self._timed("refit"):
+            self.generator.refit(self.weights())
 
     def _episodes(self, prompts: list[list[int]], sampling: Sampling, key: list[int]) -> list[Episode]:
         def generate(texts: list[list[int]], most: int, turn: int) -> list[Completion]:
@@ -105,4 +114,4 @@ class Sampler:
     def _timed(self, stage: str) -> Iterator[None]:
         started = time.perf_counter()
         yield
-        self.seconds[f"{stage}_seconds"] = time.perf_counter() - started
+        self.measured[f"{stage}_seconds"] = time.perf_counter() - started

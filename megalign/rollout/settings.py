@@ -2,8 +2,10 @@
 
 from pathlib import PurePath
 from typing import Annotated, Any, Literal, Self
+from urllib.parse import urlsplit
 
 from pydantic import (
+    AfterValidator,
     Field,
     NonNegativeFloat,
     NonNegativeInt,
@@ -14,14 +16,39 @@ from pydantic import (
 )
 
 from megalign.platform import userfile
-from megalign.settings import Settings
+from megalign.settings import Settings, comma_separated
 
 TopP = Annotated[float, Field(gt=0, le=1)]
 
 GAP_LIMITS = {"fp32": 1e-3, "bf16": 0.2, "fp8": 0.5}
+RETRIES = 10
 SIMPLE_TOOLS = ("calendar", "calculator")
 MAX_REWARD_SECONDS = 1200
 """Under the time for which one rank waits for another."""
+
+
+def is_url(value: object) -> bool:
+    return isinstance(value, str) and "://" in value
+
+
+def _checked_url(url: str) -> str:
+    parts = urlsplit(url)
+    if "@" in parts.netloc or parts.query or parts.fragment:
+        raise ValueError("a URL is saved and shown, so it may hold no user, password or query: use MEGALIGN_TOKEN")
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0 or not url.isprintable():
+        raise ValueError("give a URL such as http://127.0.0.1:5555")
+    return url.rstrip("/")
+
+
+Url = Annotated[str, AfterValidator(_checked_url)]
+Retries = Annotated[int, Field(ge=0, le=1000)]
+
+
+class Patience(Settings):
+    """With a server."""
+
+    timeout: Annotated[float, Field(gt=0, le=86400)] = 600.0
+    retries: Retries = RETRIES
 
 
 class Sampling(Settings):
@@ -34,15 +61,10 @@ class Sampling(Settings):
 
 
 class ToolSettings(Settings):
-    tools: tuple[str, ...] = ()
+    tools: Annotated[tuple[str, ...], comma_separated] = ()
     tool_rounds: PositiveInt = 3
     tool_timeout: Annotated[float, Field(gt=0, le=MAX_REWARD_SECONDS)] = 10.0
     tool_workers: Annotated[int, Field(ge=1, le=256)] = 1
-
-    @field_validator("tools", mode="before")
-    @classmethod
-    def _split_at_commas(cls, value: Any) -> Any:
-        return [name.strip() for name in value.split(",")] if isinstance(value, str) else value
 
     @field_validator("tools")
     @classmethod
@@ -56,7 +78,7 @@ class ToolSettings(Settings):
 class TracingSettings(ToolSettings):
     """Of a tool-augmented reward model that writes its own trace."""
 
-    tools: tuple[str, ...] = SIMPLE_TOOLS
+    tools: Annotated[tuple[str, ...], comma_separated] = SIMPLE_TOOLS
     trace_tokens: PositiveInt = 512
 
 
@@ -73,8 +95,11 @@ class Evaluation(SamplingChanges):
     sets: dict[str, SamplingChanges] = {}
 
 
-class RolloutSettings(Sampling, ToolSettings):
-    engine: Literal["hf"] = "hf"
+class RolloutSettings(Patience, Sampling, ToolSettings):
+    engine: Literal["hf", "triton", "vllm", "sglang"] = "hf"
+    urls: Annotated[tuple[Url, ...], comma_separated] = ()
+    folder: str | None = Field(default=None, min_length=1)
+    max_staleness: Annotated[int, Field(ge=0, le=16)] = 0
     temperature: PositiveFloat = 1.0
     batch_size: PositiveInt = 256
     truncated: Literal["keep", "mask", "penalise"] = "keep"
@@ -82,6 +107,18 @@ class RolloutSettings(Sampling, ToolSettings):
     max_gap: PositiveFloat | None = None
     save_every: NonNegativeInt = 1
     eval: Evaluation = Evaluation()
+
+    @model_validator(mode="after")
+    def _keys_suit_the_engine(self) -> Self:
+        if self.engine == "hf" and (self.urls or self.max_staleness):
+            raise ValueError("urls and max_staleness are for servers: set rollout.engine to triton, vllm or sglang")
+        if self.engine != "hf" and not self.urls:
+            raise ValueError(f"engine={self.engine} needs rollout.urls")
+        if len(set(self.urls)) < len(self.urls):
+            raise ValueError("urls names a server twice")
+        if self.engine == "vllm" and self.temperature != 1 and self.top_p < 1:
+            raise ValueError("vLLM has no log-probs after the temperature and before top_p: leave one of them at 1")
+        return self
 
     def for_set(self, name: str) -> Sampling:
         """Of a held-out set: its own keys outrank those of all evaluations, which outrank training's."""
@@ -100,6 +137,7 @@ class Reward(TracingSettings):
     column: str | None = None
     timeout: Annotated[float, Field(gt=0, le=MAX_REWARD_SECONDS)] = 120.0
     workers: Annotated[int, Field(ge=1, le=256)] = 1
+    retries: Retries = RETRIES
     on_error: Literal["stop", "skip"] = "stop"
 
     @model_validator(mode="before")
@@ -107,12 +145,18 @@ class Reward(TracingSettings):
     def _from_a_source(cls, value: Any) -> Any:
         return {"source": value} if isinstance(value, str) else value
 
+    @field_validator("source")
+    @classmethod
+    def _url_is_sound(cls, source: str) -> str:
+        return _checked_url(source) if is_url(source) else source
+
     @model_validator(mode="after")
     def _keys_suit_the_source(self) -> Self:
         if self.kind == "classifier" and self.source.endswith(".py"):
             raise ValueError(f"name the function too, as in {self.source}:reward")
         for key, kind in (
-            dict.fromkeys(["label", "reads", *TracingSettings.model_fields], "classifier") | {"column": "math"}
+            dict.fromkeys(["label", "reads", *TracingSettings.model_fields], "classifier")
+            | {"column": "math", "retries": "worker"}
         ).items():
             if getattr(self, key) != type(self).model_fields[key].default and self.kind != kind:
                 raise ValueError(f"{key} is for a {kind} reward, and {self.source} is a {self.kind}")
@@ -120,9 +164,13 @@ class Reward(TracingSettings):
 
     @property
     def kind(self) -> str:
+        if is_url(self.source):
+            return "worker"
         return "math" if self.source == "math" else "function" if userfile.is_named(self.source) else "classifier"
 
     @property
     def title(self) -> str:
         """Its name in metrics and messages."""
+        if self.kind == "worker":
+            return self.name or "worker"
         return self.name or (self.source.rpartition(":")[2] if self.kind == "function" else PurePath(self.source).name)

@@ -64,6 +64,8 @@ class Stages:
         rewards = [
             reward.model_dump(include={"source", "weight", "label", "reads", "column"})
             | reward.model_dump(include={"tools", "tool_rounds", "trace_tokens"}, exclude_defaults=True)
+            # A worker may come back at another address.
+            | ({"source": reward.title} if reward.kind == "worker" else {})
             for reward, _ in self.sampler.rewards.sources
         ]
         origin = self._digest(lambda: [rewards, (self.folder / ANSWERS).is_file() and checksum(self.folder / ANSWERS)])

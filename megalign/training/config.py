@@ -42,14 +42,18 @@ class _Unread(Settings):
 
 def load_run(source: str, overrides: Sequence[str] = (), needs_data: bool = True) -> Run:
     given: dict[str, Any] = {"method": source} if source in RECIPES or is_named(source) else _read_file(source)
+    run = _parse(overridden(given, overrides))
+    check_run(run, needs_data)
+    return run
+
+
+def overridden(given: dict[str, Any], overrides: Sequence[str]) -> dict[str, Any]:
     for override in overrides:
         key, equals, text = override.partition("=")
         if not equals:
             raise UserError(f"{override!r} is not of the form key=value")
         _set(given, key, _parse_value(key, text))
-    run = _parse(given)
-    check_run(run, needs_data)
-    return run
+    return given
 
 
 def load_stored(path: Path) -> Run:

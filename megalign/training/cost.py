@@ -44,9 +44,8 @@ class Workload:
         reference = run.wants.reference and getattr(run.recipe, "kl", 1) > 0
         answers = min(run.rollout.batch_size, math.ceil(run.train.batch_size * run.rollout.samples / ranks))
         cache = answers * tokens * len(model.layers) * model.key_value_heads * (model.head_width + model.value_width)
-        generating = (
-            (sum(map(math.prod, model.shapes.values())) + cache) * element * (run.online or bool(run.wants.trace))
-        )
+        generates = (run.online and not run.rollout.urls) or bool(run.wants.trace)
+        generating = (sum(map(math.prod, model.shapes.values())) + cache) * element * generates
         return cls(
             model,
             Adapters.of(run.lora, model, run.seed),
@@ -54,7 +53,7 @@ class Workload:
             reference,
             on_gpu,
             generating,
-            bool(run.critic),
+            bool(run.critic and not run.critic.url),
             sum(map(math.prod, teacher.shapes.values())) if teacher else 0,
         )
 

@@ -97,7 +97,7 @@ class Job:
                 toolbox.schemas()
         critic = (
             _critic(run, blueprint, cut(open_model(run, run.critic.model or run.model, scalar=True)))
-            if run.critic
+            if run.critic and not run.critic.url
             else None
         )
         teaching = _teacher(blueprint, teacher) if teacher else None
@@ -186,18 +186,18 @@ def _starting_model(run: Run) -> str:
 def _critic(run: Run, policy: Blueprint, checkpoint: Checkpoint) -> Blueprint:
     assert run.critic
     if run.critic.model:
-        _check_same_ids("critic", checkpoint, policy.checkpoint)
+        check_same_ids("critic", checkpoint, policy.checkpoint)
     checkpoint = checkpoint.cut(run.critic.layers) if run.critic.layers else checkpoint
     return _beside("critic", policy, checkpoint, run.lora.model_copy(update={"full": ()}))
 
 
 def _teacher(student: Blueprint, checkpoint: Checkpoint) -> Blueprint:
     """Models of one family often pad their vocabularies to different sizes."""
-    _check_same_ids("teacher", checkpoint, student.checkpoint)
+    check_same_ids("teacher", checkpoint, student.checkpoint)
     return _beside("teacher", student, checkpoint.resized(student.checkpoint.config.vocab_size), Lora())
 
 
-def _check_same_ids(role: str, checkpoint: Checkpoint, model: Checkpoint) -> None:
+def check_same_ids(role: str, checkpoint: Checkpoint, model: Checkpoint) -> None:
     if checkpoint.tokenizer().get_vocab() != model.tokenizer().get_vocab():
         raise UserError(f"the {role} {checkpoint.name} must have the model's tokenizer: it reads the same ids")
     if (size := checkpoint.config.vocab_size) < (needed := model.config.vocab_size):

@@ -18,13 +18,13 @@ def fields_of(kind: Any) -> dict[str, Any]:
     return {name: field.annotation for name, field in kind.model_fields.items()}
 
 
-def _dotted(sections: dict[str, Any]) -> Iterator[str]:
+def dotted(sections: dict[str, Any]) -> Iterator[str]:
     for name, kind in sections.items():
-        yield from (f"{name}.{key}" for key in _dotted(fields_of(kind))) if _is_section(kind) else [name]
+        yield from (f"{name}.{key}" for key in dotted(fields_of(kind))) if _is_section(kind) else [name]
 
 
 def check_keys(given: dict[str, Any], sections: dict[str, Any], prefix: str = "", known: Sequence[str] = ()) -> None:
-    known = known or list(_dotted(sections))
+    known = known or list(dotted(sections))
     for name, value in given.items():
         key, kind = f"{prefix}{name}", sections.get(name)
         if name not in sections and isinstance(value, dict) and value:
@@ -43,7 +43,7 @@ def check_keys(given: dict[str, Any], sections: dict[str, Any], prefix: str = ""
                     reward if isinstance(reward, dict) else {},
                     fields_of(Reward),
                     "rewards.",
-                    list(_dotted({key: Reward})),
+                    list(dotted({key: Reward})),
                 )
 
 
@@ -67,5 +67,6 @@ def validate[S: Settings](kind: type[S], values: dict[str, Any], prefix: str) ->
         if problem["type"] == "missing" and isinstance(problem["loc"][-1], str):
             raise UserError(f"{key} is required: add {key}=... to the command") from error
         value = problem["input"]
-        shown = f"{key}={value}" if isinstance(value, str | int | float) else key
+        # A URL may hold a password.
+        shown = f"{key}={value}" if isinstance(value, str | int | float) and "://" not in str(value) else key
         raise UserError(f"{shown}: {problem['msg'].removeprefix('Value error, ')}") from error

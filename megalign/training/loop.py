@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Mapping
 
-from megalign.errors import NonFiniteError, RolloutError
+from megalign.errors import CriticError, NonFiniteError, RolloutError
 from megalign.platform import ranks, signals
 from megalign.recipes.recipe import Step
 from megalign.rollout.rewards import Rewards
@@ -14,6 +14,7 @@ from megalign.training.display import Display
 from megalign.training.evaluation import Evaluation
 from megalign.training.job import POLICY, Job, Phase
 from megalign.training.parts import engines_of, recipe_of, sampler_of, traces_of
+from megalign.training.remotes import Remotes
 from megalign.training.results import export_last, export_round
 from megalign.training.resume import choose_checkpoint
 from megalign.training.run_folder import RunFolder
@@ -26,7 +27,14 @@ SAVE_SECONDS = 30 * 60
 
 class Loop:
     def __init__(
-        self, job: Job, folder: RunFolder, display: Display, deadline: float | None, rewards: Rewards, toolbox: Toolbox
+        self,
+        job: Job,
+        folder: RunFolder,
+        display: Display,
+        deadline: float | None,
+        rewards: Rewards,
+        toolbox: Toolbox,
+        remotes: Remotes,
     ) -> None:
         self.job, self.folder, self.display, self.leads = job, folder, display, ranks.rank() == 0
         rewards.start()
@@ -34,12 +42,22 @@ class Loop:
         self.engines = {name: models[name] for name in job.blueprints}
         self.engine = self.engines[POLICY]
         sampler = sampler_of(
-            job, self.engine, rewards, toolbox, self._pause_in_rollout, display.say, folder.keep_rollout
+            job,
+            self.engine,
+            rewards,
+            toolbox,
+            self._pause_in_rollout,
+            display.say,
+            folder.keep_rollout,
+            remotes.generator,
         )
-        self.recipe = recipe_of(job, models, sampler, traces_of(job, self.engine, toolbox, self._pause_in_rollout))
-        self.saver = Saver(job, folder, self.engines, self.recipe)
+        traces = traces_of(job, self.engine, toolbox, self._pause_in_rollout)
+        self.recipe = recipe_of(job, models, sampler, traces, remotes.critic)
+        self.saver = Saver(job, folder, self.engines, self.recipe, remotes.critic)
         saved = choose_checkpoint(job.run, folder, display.say)
         self.progress = self.saver.restore(saved) if saved else Progress()
+        if remotes.critic:
+            remotes.critic.restore(saved.index.critic if saved else None)
         if saved:
             display.say(f"going on from {saved.path}")
         if self.leads:
@@ -71,6 +89,10 @@ class Loop:
         except NonFiniteError:
             self.saver.wait()
             raise
+        except CriticError as error:
+            self.saver.wait()
+            start = f"the checkpoint of step {self.saver.saved.step}" if self.saver.saved else "the start"
+            raise CriticError(f"after step {progress.step}: {error}. The same command goes on from {start}") from None
 
     def _run(self, phase: Phase) -> None:
         self._evaluate_and_save(phase)

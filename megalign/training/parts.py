@@ -7,12 +7,14 @@ from typing import TYPE_CHECKING, Any
 from megalign.data.sample import Sample
 from megalign.data.traces import TraceEncoder
 from megalign.engine.settings import Moe
-from megalign.recipes.critic import LocalCritic
+from megalign.recipes.critic import Critic, LocalCritic
 from megalign.recipes.online import Online, OnlineRecipe
 from megalign.recipes.recipe import Recipe
 from megalign.rollout.chat_tools import ChatTools
+from megalign.rollout.early import EarlySampler
 from megalign.rollout.generator import Completion
 from megalign.rollout.hf import HfGenerator
+from megalign.rollout.remote import RemoteGenerator
 from megalign.rollout.rewards import Rewards
 from megalign.rollout.sampler import Sampler
 from megalign.rollout.settings import Sampling, TracingSettings
@@ -75,21 +77,29 @@ def sampler_of(
     pause: Callable[[], None],
     say: Callable[[str], None],
     keep: Callable[[int, Iterable[str]], None],
+    remote: RemoteGenerator | None,
 ) -> Sampler | None:
     if not (run := job.run).online:
         return None
     encoder = encoder_of(run, job.checkpoint)
     tools = ChatTools(encoder, job.checkpoint.stop_tokens(), toolbox) if run.rollout.tools else None
-    return Sampler(
-        run.rollout, generator_of(job), engine.hf_weights, encoder, rewards, run.seed, pause, say, keep, tools
-    )
+    parts: Any = {"settings": run.rollout, "weights": engine.hf_weights, "encoder": encoder, "rewards": rewards}
+    parts |= {"seed": run.seed, "pause": pause, "say": say, "keep": keep, "tools": tools}
+    if remote and run.rollout.max_staleness:
+        return EarlySampler(generator=remote, rows_of=job.batch, steps=job.steps, **parts)
+    return Sampler(generator=remote or generator_of(job), **parts)
 
 
 def recipe_of(
-    job: Job, models: Mapping[str, Any], sampler: Sampler | None = None, traces: Traces | None = None
+    job: Job,
+    models: Mapping[str, Any],
+    sampler: Sampler | None = None,
+    traces: Traces | None = None,
+    critic: Critic | None = None,
 ) -> Recipe:
     run, kind = job.run, job.run.kind
-    critic = LocalCritic(run.critic, models[CRITIC], job.steps) if run.critic else None
+    if run.critic and not critic:
+        critic = LocalCritic(run.critic, models[CRITIC], job.steps)
     online = Online(run.rollout, job.max_gap, run.lora.dropout > 0, sampler, critic)
     recipe = (
         kind(run.recipe, models[POLICY], online) if issubclass(kind, OnlineRecipe) else kind(run.recipe, models[POLICY])

@@ -11,6 +11,7 @@ from megalign.errors import UserError, nearest
 from megalign.platform import ranks
 from megalign.platform.disk import unused
 from megalign.recipes import section_of
+from megalign.rollout.settings import is_url
 from megalign.training.config import dump_run, parse_stored
 from megalign.training.job import Job
 from megalign.training.run_folder import RunFolder
@@ -36,12 +37,19 @@ MAY_CHANGE = [
     "checkpoint.keep",
     "checkpoint.best",
     "kernels.*",
+    "rollout.engine",
+    "rollout.urls",
+    "rollout.timeout",
+    "rollout.retries",
+    "rollout.folder",
+    "rollout.max_staleness",
     "rollout.batch_size",
     "rollout.max_gap",
     "rollout.save_every",
     "rollout.tool_timeout",
     "rollout.tool_workers",
     "rewards.*.timeout",
+    "rewards.*.retries",
     "rewards.*.workers",
     "rewards.*.on_error",
     "rewards.*.tool_timeout",
@@ -69,6 +77,9 @@ def _flat(settings: dict[Any, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def _same(key: str, first: Any, second: Any) -> bool:
+    if is_url(first) and is_url(second) and fnmatchcase(key, "*.url") | fnmatchcase(key, "rewards.*.source"):
+        # A worker may come back at another address.
+        return True
     if key in PATHS and isinstance(first, str) and isinstance(second, str):
         return os.path.realpath(first) == os.path.realpath(second)
     return bool(first == second)
@@ -153,6 +164,9 @@ def _readable(path: Path) -> Saved | None:
 def _check_contents(job: Job, saved: Saved, fork: bool) -> None:
     """A round that has not begun may be new, or have other data."""
     unbegun = [phase.data_key for phase in job.phases if phase.round and phase.before >= saved.index.progress.step]
+    if bool(job.run.critic and job.run.critic.url) != bool(saved.index.critic):
+        place = "on a worker: set" if saved.index.critic else "in the run itself: leave out"
+        raise UserError(f"the critic of {saved.path} was {place} ppo.critic.url")
     # A fork may take another teacher.
     unbegun += ["teacher"] * fork
     for key, source in job.inputs.items():

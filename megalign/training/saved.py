@@ -54,8 +54,10 @@ class Index(BaseModel):
     full: list[str] | None = None
     """The modules that LoRA trains in full. Where it is absent, they are those of `lora.full`."""
     save_seconds: float
-    recipe: str = Field(pattern=r"^recipe-[0-9a-f]{8}\.safetensors$")
-    """The file of the recipe's state."""
+    critic: str | None = None
+    """The name of the save that a critic's worker has made of this step."""
+    recipe: str | None = Field(default=None, pattern=r"^recipe-[0-9a-f]{8}\.safetensors$")
+    """The file of the recipe's state. A worker's save has none."""
     files: dict[str, int]
     """The CRC-32 of each."""
 

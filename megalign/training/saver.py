@@ -15,10 +15,11 @@ from megalign.errors import UserError
 from megalign.platform import ranks
 from megalign.platform.disk import publish, write_whole
 from megalign.recipes.recipe import Recipe
+from megalign.recipes.remote_critic import RemoteCritic
 from megalign.training.config import dump_run
 from megalign.training.job import POLICY, Job
 from megalign.training.run_folder import RunFolder
-from megalign.training.saved import DESCRIPTION, Index, Progress, Saved
+from megalign.training.saved import DESCRIPTION, Index, Progress, Saved, steps_in
 
 if TYPE_CHECKING:
     from megalign.engine.engine import Engine
@@ -29,8 +30,10 @@ GUESSED_BYTES_A_SECOND = 100e6
 class Saver:
     """Every rank makes the same calls. One save is under way at most, and its failure is raised on all ranks."""
 
-    def __init__(self, job: Job, folder: RunFolder, engines: dict[str, "Engine"], recipe: Recipe) -> None:
-        self.job, self.folder, self.engines, self.recipe = job, folder, engines, recipe
+    def __init__(
+        self, job: Job, folder: RunFolder, engines: dict[str, "Engine"], recipe: Recipe, critic: RemoteCritic | None
+    ) -> None:
+        self.job, self.folder, self.engines, self.recipe, self.critic = job, folder, engines, recipe, critic
         # Read now: the model's folder may have moved by the time of a save.
         self.description = engines[POLICY]._description if ranks.rank() == 0 else {}
         self.fingerprints = job.fingerprints if ranks.rank() == 0 else {}
@@ -45,7 +48,8 @@ class Saver:
         progress = saved.index.progress
         for name, engine in self.engines.items():
             engine._restore(saved.path / name, progress.updates.get(name, progress.step - progress.skipped))
-        self.recipe.restore(load_file(saved.path / saved.index.recipe))
+        if saved.index.recipe:
+            self.recipe.restore(load_file(saved.path / saved.index.recipe))
         self.seconds = saved.index.save_seconds
         if saved.path.parent != self.folder.checkpoints:
             # A fork takes its source's weights and place, but none of its log or evaluations.
@@ -60,6 +64,9 @@ class Saver:
         self.wait()
         started, recipe = time.monotonic(), save(self.recipe.state()) if ranks.rank() == 0 else b""
         same_weights = self.saved is not None and self.saved.step == progress.step
+        if self.critic and not same_weights:
+            # First, so that no checkpoint ever names a save that the worker lacks.
+            self.critic.save(progress.step, [progress.step, *steps_in(self.folder.checkpoints)])
         snapshots = {} if same_weights else {name: engine._snapshot() for name, engine in self.engines.items()}
         self.saved = progress = progress.model_copy(deep=True)
         self.thread = threading.Thread(target=self._write, args=(progress, recipe, snapshots, started), daemon=True)
@@ -112,7 +119,8 @@ class Saver:
     def _amend(self, saved: Saved, progress: Progress, recipe: bytes) -> None:
         """The weights are saved, but an evaluation has gone on since. The new index replaces the old in one move."""
         files = {name: crc for name, crc in saved.index.files.items() if name != saved.index.recipe}
-        if self._index(saved.path, progress, recipe, files, saved.index.save_seconds).recipe != saved.index.recipe:
+        index = self._index(saved.path, progress, recipe, files, saved.index.save_seconds)
+        if saved.index.recipe and saved.index.recipe != index.recipe:
             (saved.path / saved.index.recipe).unlink()
 
     def _index(self, folder: Path, progress: Progress, recipe: bytes, files: dict[str, int], seconds: float) -> Index:
@@ -125,6 +133,7 @@ class Saver:
             base=self.job.checkpoint.name,
             full=list(adapters.full) if (adapters := self.job.blueprint.adapters) else None,
             save_seconds=seconds,
+            critic=self.critic.saved if self.critic else None,
             recipe=name,
             files=files | {name: zlib.crc32(recipe)},
         )

@@ -14,6 +14,7 @@ from megalign.training import fit, resume
 from megalign.training.display import Display
 from megalign.training.job import Job
 from megalign.training.loop import Loop
+from megalign.training.remotes import connected
 from megalign.training.run_folder import RunFolder
 from megalign.training.settings import Run
 
@@ -58,8 +59,13 @@ def _begin(job: Job, folder: RunFolder) -> bool:
 def train_rank(job: Job, folder: RunFolder, deadline: float | None) -> None:
     try:
         rewards, toolbox = Rewards(job.run.rewards, job.run.precision), Toolbox(job.tools)
-        with Display(job.steps, quiet=ranks.rank() > 0) as display, closing(rewards), closing(toolbox):
-            Loop(job, folder, display, deadline, rewards, toolbox).run()
+        with (
+            Display(job.steps, quiet=ranks.rank() > 0) as display,
+            closing(rewards),
+            closing(toolbox),
+            connected(job, folder.path, display.say) as remotes,
+        ):
+            Loop(job, folder, display, deadline, rewards, toolbox, remotes).run()
     except (RuntimeError, MemoryError) as error:
         if is_out_of_memory(error):
             raise OutOfMemoryError(f"rank {ranks.rank()} ran out of memory: {first_line(error)}") from None

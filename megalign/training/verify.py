@@ -23,6 +23,7 @@ from megalign.training.fixed_rollout import MOST_TOKENS
 from megalign.training.job import POLICY, Job
 from megalign.training.parts import engines_of, generator_of, recipe_of
 from megalign.training.plain import losses_of, write_expected
+from megalign.training.settings import Run
 
 if TYPE_CHECKING:
     from megalign.engine.engine import Engine
@@ -73,6 +74,14 @@ class Verdict:
     @property
     def passed(self) -> bool:
         return all(check.passed for check in self.step + self.gradients)
+
+
+def without_workers(run: Run) -> Run:
+    """The step uses no generation server anyway. A critic of the run's own stands in for a worker's."""
+    if not (run.critic and run.critic.url):
+        return run
+    recipe = run.recipe.model_copy(update={"critic": run.critic.model_copy(update={"url": None})})
+    return run.model_copy(update={"recipe": recipe})
 
 
 def comparable(job: Job) -> Job:

@@ -1,0 +1,49 @@
+"""A pool of threads that never holds up the program's exit, as the standard one does when a call hangs."""
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from functools import partial
+from queue import SimpleQueue
+from typing import Any
+
+
+class Threads:
+    """Calls start in the order of their submission."""
+
+    def __init__(self, count: int = 1) -> None:
+        self.count, self.closed = count, False
+        self.threads: list[threading.Thread] = []
+        self.calls = SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None]()
+
+    def submit[T](self, work: Callable[..., T], *args: Any) -> Future[T]:
+        future = Future[T]()
+        self.calls.put((future, partial(work, *args)))
+        if len(self.threads) < self.count:
+            self.threads.append(threading.Thread(target=self._serve, daemon=True))
+            self.threads[-1].start()
+        return future
+
+    def close(self, seconds: float = 0) -> None:
+        """Calls that have not started never will. Each thread gets `seconds` to finish its own."""
+        self.closed = True
+        for _ in self.threads:
+            self.calls.put(None)
+        for thread in self.threads:
+            thread.join(seconds)
+
+    def _serve(self) -> None:
+        while self._run_next():
+            pass
+
+    def _run_next(self) -> bool:
+        """A function of its own, so that an idle thread holds on to nothing of its last call."""
+        if not (call := self.calls.get()) or self.closed:
+            return False
+        future, work = call
+        try:
+            if future.set_running_or_notify_cancel():
+                future.set_result(work())
+        except Exception as error:
+            future.set_exception(error)
+        return True

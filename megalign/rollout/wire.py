@@ -1,0 +1,132 @@
+"""What a run and its Triton workers say to each other, beyond NeMo-Aligner's protocol."""
+
+import json
+import os
+from collections.abc import Mapping, Sequence
+from hashlib import sha256
+from typing import Annotated, Any, Literal
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+from megalign.engine.settings import Optim
+from megalign.errors import UserError
+from megalign.rollout.settings import Sampling
+from megalign.settings import Settings
+
+PROTOCOL = 1
+TOKEN = "MEGALIGN_TOKEN"
+CONTROL, CHATS = "megalign", "megalign_reward"
+"""The names of our own Triton models."""
+
+SaveName = Annotated[str, Field(pattern=r"^step_\d{1,18}\.[0-9a-f]{8}$")]
+Natural = Annotated[int, Field(ge=0, lt=2**128)]
+
+
+class Describe(Settings):
+    call: Literal["describe"] = "describe"
+
+
+class Description(Settings):
+    protocol: int = PROTOCOL
+    kind: str
+    model: str
+    tokenizer: str
+    vocabulary: int
+    shapes: str
+    scores_chats: bool = False
+    version: int = 0
+    """Of a policy's weights, or the count of a critic's updates."""
+
+
+class Begin(Settings):
+    """Gives a critic to one run. It goes back to a save, or without one, to its model's weights."""
+
+    call: Literal["begin"] = "begin"
+    session: str
+    save: SaveName | None
+    optim: Optim
+    clip: PositiveFloat
+
+
+class Values(Settings):
+    call: Literal["values"] = "values"
+    session: str
+
+
+class Train(Settings):
+    call: Literal["train"] = "train"
+    session: str
+    number: PositiveInt
+    """Of this update. The last one's number again gets the same reply, and changes nothing."""
+    lr: NonNegativeFloat
+
+
+class Save(Settings):
+    call: Literal["save"] = "save"
+    session: str
+    name: SaveName
+    run: str = Field(min_length=1)
+    keep: list[int]
+    """The steps of that run whose saves stay."""
+
+
+class Piece(Settings):
+    name: str
+    dtype: Literal["float32", "bfloat16", "float16"]
+    shape: tuple[int, ...]
+    start: NonNegativeInt
+    size: PositiveInt
+    """Like `start`, in bytes."""
+
+
+class Refit(Settings):
+    call: Literal["refit"] = "refit"
+    version: PositiveInt
+    bucket: NonNegativeInt
+    last: bool
+    pieces: list[Piece]
+    checksum: int
+
+
+class Generate(Settings):
+    call: Literal["generate"] = "generate"
+    version: NonNegativeInt | None = None
+    """A worker that has another one replies with only that."""
+    sampling: Sampling = Sampling()
+    seed: list[Natural] = Field([0], max_length=64)
+    numbers: list[Natural] | None = None
+    """Each prompt's place in its rollout, on which its random numbers depend."""
+    stops: list[NonNegativeInt] | None = Field(None, min_length=1, max_length=256)
+
+
+class Chat(Settings):
+    messages: list[dict[str, Any]] = Field(min_length=1)
+    tools: list[Any] | None = None
+    completion: str
+
+
+def authorization() -> str | None:
+    """The header that carries the shared token, if there is one."""
+    token = os.environ.get(TOKEN, "").strip()
+    if token and not (token.isascii() and token.isprintable()):
+        raise UserError(f"{TOKEN} must be printable ASCII")
+    return f"Bearer {token}" if token else None
+
+
+def digest(table: Mapping[str, Any]) -> str:
+    """Of a vocabulary, or of a model's shapes."""
+    return sha256(json.dumps(table, sort_keys=True).encode()).hexdigest()
+
+
+def flat(rows: Sequence[ArrayLike], dtype: type) -> NDArray[Any]:
+    return np.concatenate(rows).astype(dtype, copy=False)
+
+
+def flat_tokens(rows: Sequence[Any]) -> dict[str, NDArray[Any]]:
+    return {"tokens": flat(rows, np.int64), "lengths": np.array([len(row) for row in rows], np.int64)}
+
+
+def cut(values: NDArray[Any], lengths: ArrayLike) -> list[NDArray[Any]]:
+    return np.split(values, np.cumsum(lengths)[:-1])

@@ -1,0 +1,95 @@
+"""A critic's saves. Each has a name of its own, so a run's checkpoint can say exactly which one goes with it."""
+
+import shutil
+import time
+from collections.abc import Collection
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from megalign.bridge.blueprint import Blueprint
+from megalign.errors import UserError
+from megalign.platform import ranks
+from megalign.platform.disk import publish
+from megalign.training.job import CRITIC
+from megalign.training.saved import DamagedError, Index, Progress, Saved
+
+if TYPE_CHECKING:
+    from megalign.engine.engine import Engine
+
+
+class Saves:
+    """A save's owner is a run, or "" for the clients of NeMo-Aligner's protocol. Rank 0 alone reads the folder."""
+
+    def __init__(self, folder: Path, blueprint: Blueprint) -> None:
+        self.folder, model = folder, blueprint.checkpoint
+        self.name, self.fingerprints = model.name, {"model": model.fingerprint()}
+        self.fingerprints["lora"] = blueprint.lora.model_dump_json(exclude={"dropout"})
+        self.fingerprints["critic.layers"] = str(model.config.num_hidden_layers)
+
+    def newest_first(self) -> list[Saved]:
+        found = []
+        for path in self.folder.glob("step_*"):
+            with suppress(DamagedError):
+                found.append(Saved.open(path))
+        return sorted(found, key=lambda saved: -saved.index.settings["serial"])
+
+    def newest_sound(self) -> Saved | None:
+        for saved in self.newest_first():
+            if not (damage := saved.damage()):
+                return self._suitable(saved)
+            print(f"warning: {damage}", flush=True)
+        if any(self.folder.glob("step_*")):
+            raise UserError(f"every save in {self.folder} is damaged: move them away to start from the model")
+        return None
+
+    def find(self, name: str) -> Saved:
+        if not (self.folder / name).is_dir():
+            raise UserError(f"this worker has no save {name} in {self.folder}: start it with its earlier output")
+        if damage := (saved := Saved.open(self.folder / name)).damage():
+            raise UserError(damage)
+        return self._suitable(saved)
+
+    def write(self, engine: "Engine", name: str, owner: str) -> None:
+        """On every rank."""
+        started, partial, failure = time.monotonic(), self.folder / f".{name}.partial", None
+        ranks.on_leader(self._clear)
+        try:
+            files = {f"{CRITIC}/{file}": crc for file, crc in engine._snapshot().write(partial / CRITIC).items()}
+        except (OSError, UserError) as error:
+            failure = f"cannot save in {self.folder}: {getattr(error, 'strerror', None) or error}"
+        if failure := next(filter(None, ranks.gather(failure)), None):
+            ranks.on_leader(self._clear)
+            raise UserError(failure)
+
+        def finish() -> None:
+            serial = max((saved.index.settings["serial"] for saved in self.newest_first()), default=0) + 1
+            index = Index(
+                progress=Progress(step=int(name[5:].partition(".")[0]), updates={CRITIC: engine._updates}),
+                settings={"owner": owner, "serial": serial},
+                fingerprints=self.fingerprints,
+                base=self.name,
+                save_seconds=time.monotonic() - started,
+                files=files,
+            )
+            Saved(partial, index).write_index()
+            publish(partial, self.folder / name)
+
+        ranks.on_leader(finish)
+
+    def prune(self, owner: str, steps: Collection[int] = (), newest: int = 1) -> None:
+        """Of one owner's saves, keep so many of the newest, and those of these steps."""
+        for saved in [each for each in self.newest_first() if each.index.settings["owner"] == owner][newest:]:
+            if saved.index.progress.step not in steps:
+                with suppress(OSError):
+                    shutil.rmtree(saved.path.rename(saved.path.with_name(f".{saved.path.name}.old")))
+
+    def _suitable(self, saved: Saved) -> Saved:
+        for key, value in self.fingerprints.items():
+            if saved.index.fingerprints.get(key) != value:
+                raise UserError(f"{saved.path} was saved with another {key}: set it back, or choose another output")
+        return saved
+
+    def _clear(self) -> None:
+        for path in self.folder.glob(".step_*"):
+            shutil.rmtree(path, ignore_errors=True)

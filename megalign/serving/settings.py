@@ -1,0 +1,88 @@
+"""A worker's settings: those of a run that shape its model, and two sections of its own."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Annotated, Any, Self
+
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+
+from megalign.errors import UserError, nearest
+from megalign.settings import Settings, comma_separated
+from megalign.training.config import overridden
+from megalign.training.keys import check_keys, dotted, fields_of, validate
+from megalign.training.settings import Run
+
+PORTS = {"reward": 5555, "critic": 5556, "policy": 5557}
+
+COMMON = ["model", "precision", "trust_remote_code", "serve.*"]
+ON_AN_ENGINE = [*COMMON, "parallel.*", "kernels.*", "train.microbatch_tokens", "train.share_prefixes"]
+TEMPLATE = ["data.chat_template", "data.template_kwargs"]
+LEARNING = [f"optim.{key}" for key in ("lr", "weight_decay", "clip", "betas", "eps", "offload")]
+KEYS = {
+    "reward": ON_AN_ENGINE,
+    "critic": [
+        *ON_AN_ENGINE,
+        *TEMPLATE,
+        *LEARNING,
+        *("output", "seed", "critic.*", "lora.*", "train.batch_size", "train.recompute", "checkpoint.keep"),
+    ],
+    "policy": [*COMMON, *TEMPLATE, "parallel.dp", "rollout.batch_size"],
+}
+
+
+class Serve(Settings):
+    host: str = Field("127.0.0.1", min_length=1)
+    port: Annotated[int, Field(ge=0, le=65535)] | None = None
+    require_token: bool = True
+    delay_ms: Annotated[float, Field(ge=0, le=60_000)] = 2.0
+    preferred_sizes: Annotated[tuple[PositiveInt, ...], comma_separated] = ()
+    max_rows: Annotated[int, Field(ge=1, lt=2**31)] = 16384
+    max_tokens: PositiveInt = 2**26
+
+    @model_validator(mode="after")
+    def _sizes_are_allowed(self) -> Self:
+        if max(self.preferred_sizes, default=0) > self.max_rows:
+            raise ValueError(f"preferred_sizes must be at most max_rows={self.max_rows}")
+        return self
+
+
+class ServedCritic(Settings):
+    layers: PositiveInt | None = None
+    clip: PositiveFloat = 0.2
+    reward: str | None = Field(None, min_length=1)
+
+
+@dataclass(frozen=True)
+class WorkerSettings:
+    kind: str
+    run: Run
+    serve: Serve
+    critic: ServedCritic
+
+    @property
+    def port(self) -> int:
+        return PORTS[self.kind] if self.serve.port is None else self.serve.port
+
+
+def load_worker(kind: str, overrides: Sequence[str]) -> WorkerSettings:
+    if kind not in KEYS:
+        raise UserError(f"{kind!r} is no kind of worker: there are {', '.join(KEYS)}")
+    given, sections = overridden({}, overrides), fields_of(Run) | {"serve": Serve, "critic": ServedCritic}
+    known = [key for key in dotted(sections) if any(fnmatchcase(key, each) for each in KEYS[kind])]
+    for key in _keys_in(given):
+        if not any(f"{key}.".startswith(f"{each}.") or each.startswith(f"{key}.") for each in known):
+            raise UserError(f"a {kind} worker has no key {key}; the nearest is {nearest(key, known)}")
+    check_keys(given, sections, known=known)
+    given = {key: value for key, value in given.items() if value is not None}
+    serve = validate(Serve, given.pop("serve", {}), "serve.")
+    critic = validate(ServedCritic, given.pop("critic", {}), "critic.")
+    return WorkerSettings(kind, validate(Run, {"method": "sft", "data": {}} | given, ""), serve, critic)
+
+
+def _keys_in(given: dict[str, Any]) -> list[str]:
+    return [
+        key
+        for name, value in given.items()
+        for key in ([f"{name}.{each}" for each in value] if isinstance(value, dict) else [name])
+    ]

@@ -1,0 +1,179 @@
+"""What all workers do. Rank 0 takes requests from Triton, checks them, and tells the other ranks what to compute."""
+
+import hmac
+import json
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from functools import cached_property, partial, reduce
+from operator import or_
+from queue import Empty, SimpleQueue
+from typing import Annotated, Any
+
+import numpy as np
+from pydantic import Field, TypeAdapter
+
+from megalign.bridge.checkpoint import Checkpoint
+from megalign.bridge.settings import Parallel
+from megalign.errors import NonFiniteError, UserError
+from megalign.platform import ranks, signals
+from megalign.platform.triton_server import Arrays, Batching, Request, Slot, TritonServer
+from megalign.rollout.wire import CONTROL, TOKEN, Describe, Description, authorization, digest
+from megalign.serving.requests import Reader, parsed
+from megalign.serving.settings import WorkerSettings
+from megalign.settings import Settings
+
+REFUSED = (UserError, NonFiniteError)
+"""Raised on rank 0 before a collective, or on all ranks at once. Any other error ends the worker."""
+_ARRAYS: dict[str, type] = {"tokens": np.int64, "lengths": np.int64, "mask": np.bool_, "weights": np.uint8}
+_ARRAYS |= {"returns": np.float32, "old_values": np.float32}
+CONTROL_INPUTS = {"call": Slot(bytes, (1,))} | {name: Slot(kind, optional=True) for name, kind in _ARRAYS.items()}
+CONTROL_OUTPUTS = {"reply": Slot(bytes, (1,)), "values": Slot(np.float32)}
+
+Handler = Callable[[Any, Arrays], dict[str, Any]]
+Replies = list[Arrays | str]
+
+
+@dataclass(frozen=True)
+class Route:
+    """One Triton model. `read` checks a request, and `answer` takes what it gave for the sound ones of a batch."""
+
+    inputs: dict[str, Slot]
+    outputs: dict[str, Slot]
+    read: Callable[[Arrays], Any]
+    answer: Callable[[list[Any]], list[Arrays]]
+    batched: bool = False
+
+
+class Worker(ABC):
+    """It is made before the ranks start, with every check that needs no weights, and each rank gets a copy."""
+
+    model: Checkpoint
+
+    def __init__(self, settings: WorkerSettings, parallel: Parallel) -> None:
+        self.settings, self.parallel, self.stopping = settings, parallel, False
+
+    @abstractmethod
+    def load(self) -> None:
+        """On every rank."""
+
+    def routes(self) -> dict[str, Route]:
+        return {}
+
+    def calls(self) -> dict[type[Settings], Handler]:
+        return {}
+
+    def state(self) -> dict[str, Any]:
+        """The keys of its description that depend on its kind."""
+        return {}
+
+    def finish(self) -> None:  # noqa: B027
+        """On rank 0, while the others still listen."""
+
+    @cached_property
+    def reader(self) -> Reader:
+        return Reader.of(self.model, self.settings.serve)
+
+    def together[T](self, method: Callable[..., T], *args: Any) -> T:
+        """Call one of this worker's methods on every rank."""
+        ranks.broadcast((method.__name__, args))
+        return method(*args)
+
+    def run(self) -> None:
+        ranks.connect()
+        self.load()
+        if ranks.rank() == 0:
+            with closing(TritonServer(self.settings.serve.host, self.settings.port)) as server:
+                self._lead(server)
+            ranks.broadcast(None)
+            return
+        order: Any
+        while order := ranks.broadcast(None):
+            with suppress(*REFUSED):
+                getattr(self, order[0])(*order[1])
+
+    def _lead(self, server: TritonServer) -> None:
+        """Every collective is made on this thread. The heartbeat keeps those of an idle worker from timing out."""
+        waiting, serve = SimpleQueue[tuple[Route, list[Request], Future[Replies]]](), self.settings.serve
+        batching = Batching(serve.max_rows, serve.delay_ms, serve.preferred_sizes)
+
+        def enqueue(route: Route, requests: list[Request]) -> Replies:
+            waiting.put((route, requests, replies := Future[Replies]()))
+            while not self.stopping:
+                with suppress(TimeoutError):
+                    return replies.result(ranks.POLL_SECONDS)
+            # Unlike a refusal, this tells a client to try again.
+            raise RuntimeError("the worker is stopping")
+
+        for name, route in (self.routes() | {CONTROL: self._control()}).items():
+            server.bind(name, route.inputs, route.outputs, batching if route.batched else None, partial(enqueue, route))
+        try:
+            server.start()
+            url = "http://{}:{}".format(*server.address)
+            print(f"{self.settings.kind} {self.model.name}, {self.parallel.describe()}: serving at {url}", flush=True)
+            while not (signal := self.together(self._beat)):
+                server.check()
+                until = time.monotonic() + ranks.POLL_SECONDS
+                with suppress(Empty):
+                    while (left := until - time.monotonic()) > 0:
+                        route, requests, replies = waiting.get(timeout=left)
+                        replies.set_result(self._answer(route, requests))
+            self.finish()
+            print(f"stopped by {signal}", flush=True)
+        finally:
+            self.stopping = True
+
+    def _beat(self) -> str:
+        """The name of a signal that any rank has had."""
+        return max(ranks.gather(signal.name if (signal := signals.received()) else ""))
+
+    def _answer(self, route: Route, requests: list[Request]) -> Replies:
+        replies: dict[int, Arrays | str] = {}
+        sound = {}
+        for number, request in enumerate(requests):
+            try:
+                self._admit(request)
+                sound[number] = route.read(request.inputs)
+            except UserError as error:
+                replies[number] = str(error)
+        try:
+            replies |= zip(sound, route.answer(list(sound.values())) if sound else [], strict=True)
+        except REFUSED as error:
+            replies |= dict.fromkeys(sound, str(error))
+        return [replies[number] for number in range(len(requests))]
+
+    def _admit(self, request: Request) -> None:
+        if request.fault:
+            raise UserError(request.fault)
+        secret = authorization() if self.settings.serve.require_token else None
+        if secret and not hmac.compare_digest(secret.encode(), request.authorization.encode(errors="replace")):
+            raise UserError(f"this worker needs the header `Authorization: Bearer` with the value of its {TOKEN}")
+
+    def _control(self) -> Route:
+        handlers = self.calls() | {Describe: self._describe}
+        union: Any = reduce(or_, handlers)
+        kinds = TypeAdapter[Settings](Annotated[union, Field(discriminator="call")])
+
+        def answer(calls: list[tuple[Settings, Arrays]]) -> list[Arrays]:
+            ((call, inputs),) = calls
+            reply = handlers[type(call)](call, inputs)
+            values = reply.pop("values", np.zeros(1, np.float32))
+            return [{"reply": np.array([json.dumps(reply).encode()], object), "values": values}]
+
+        return Route(CONTROL_INPUTS, CONTROL_OUTPUTS, lambda got: (parsed(kinds, got["call"][0], "call"), got), answer)
+
+    def _describe(self, call: Settings, inputs: Arrays) -> dict[str, Any]:
+        return self._description.model_dump() | self.state()
+
+    @cached_property
+    def _description(self) -> Description:
+        return Description(
+            kind=self.settings.kind,
+            model=self.model.name,
+            tokenizer=digest(self.reader.tokenizer.get_vocab()),
+            vocabulary=self.reader.vocabulary,
+            shapes=digest(self.model.architecture.shapes),
+        )

@@ -1,0 +1,58 @@
+"""A run's connections to its generation servers and its critic."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
+from hashlib import sha256
+from pathlib import Path
+
+from megalign.bridge.export import describe
+from megalign.platform import ranks
+from megalign.platform.device import dtype_of
+from megalign.recipes.remote_critic import RemoteCritic
+from megalign.rollout.endpoint import Endpoint
+from megalign.rollout.fleet import Fleet, Server
+from megalign.rollout.remote import RemoteGenerator
+from megalign.rollout.sglang import Sglang
+from megalign.rollout.shared_folder import SharedFolder
+from megalign.rollout.triton_client import Expected
+from megalign.rollout.triton_policy import TritonPolicy
+from megalign.rollout.vllm import Vllm
+from megalign.training.job import Job
+
+
+@dataclass
+class Remotes:
+    generator: RemoteGenerator | None = None
+    critic: RemoteCritic | None = None
+
+
+@contextmanager
+def connected(job: Job, output: Path, say: Callable[[str], None]) -> Iterator[Remotes]:
+    """Each has answered, and suits the model."""
+    run, remotes = job.run, Remotes()
+    name = sha256(os.fsencode(output.resolve())).hexdigest()[:16]
+    ranks.connect()
+    with ExitStack() as stack:
+        if run.rollout.urls:
+            folder = Path(run.rollout.folder or output).expanduser().resolve() / f".refit-{name}"
+            fleet = Fleet(_servers(job, folder, say), run.rollout.batch_size) if ranks.rank() == 0 else None
+            remotes.generator = stack.enter_context(closing(RemoteGenerator(fleet)))
+            remotes.generator.check()
+        if (critic := run.critic) and critic.url:
+            endpoint = Endpoint(critic.url, "ppo.critic", critic.timeout, critic.retries, say)
+            remotes.critic = RemoteCritic(critic, job.steps, endpoint, Expected("critic", job.checkpoint), name)
+            stack.enter_context(closing(remotes.critic)).check()
+        yield remotes
+
+
+def _servers(job: Job, folder: Path, say: Callable[[str], None]) -> list[Server]:
+    settings, model = job.run.rollout, job.checkpoint
+    endpoints = [Endpoint(url, "rollout", settings.timeout, settings.retries, say) for url in settings.urls]
+    if settings.engine == "triton":
+        expected = Expected("policy", model)
+        return [TritonPolicy(endpoint, model.stop_tokens(), expected) for endpoint in endpoints]
+    kind: type[Vllm | Sglang] = Vllm if settings.engine == "vllm" else Sglang
+    shared = SharedFolder(folder, describe(model, dtype_of(job.run.precision)))
+    return [kind(endpoint, model, settings, shared) for endpoint in endpoints]
