@@ -1,6 +1,6 @@
 BIN := .venv/bin
 
-.PHONY: setup demo test lint benchmark benchmark-grpo benchmark-rows benchmark-tara families plans
+.PHONY: setup demo test lint benchmark benchmark-grpo benchmark-rows benchmark-tara benchmark-workers families plans
 
 setup: .venv/ready
 
@@ -31,6 +31,9 @@ benchmark-rows: setup
 
 benchmark-tara: setup
 	$(BIN)/python benchmarks/tara.py $(DATA)
+
+benchmark-workers: setup
+	$(BIN)/python benchmarks/workers.py
 
 families: setup
 	$(BIN)/python -m benchmarks.families

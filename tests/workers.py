@@ -7,6 +7,7 @@ import sys
 import tempfile
 import threading
 import time
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -57,7 +58,7 @@ class Served:
             time.sleep(0.05)
         return found[1]
 
-    @property
+    @cached_property
     def url(self):
         return self._wait_for(r"serving at (\S+)\n")
 

@@ -216,7 +216,8 @@ class Engine:
 
     @property
     def _updates(self) -> int:
-        return self._optimizer.updates
+        """One rank may ask alone, so this must not make the optimizer."""
+        return self._optimizer.updates if "_optimizer" in vars(self) else 0
 
     @cached_property
     def _description(self) -> dict[str, bytes]:

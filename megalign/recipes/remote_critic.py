@@ -23,9 +23,12 @@ from megalign.settings import Settings
 class RemoteCritic:
     """A worker answers only the session that began last, so one that has restarted is never taken for what it was."""
 
-    def __init__(self, settings: CriticSettings, steps: int, endpoint: Endpoint, expected: Expected, run: str) -> None:
-        """`run` tells this run's saves from others on the worker."""
-        self.settings, self.steps, self.endpoint, self.expected, self.run = settings, steps, endpoint, expected, run
+    def __init__(
+        self, settings: CriticSettings, steps: int, endpoint: Endpoint, expected: Expected, place: str
+    ) -> None:
+        """`place` stands for the run's folder."""
+        self.settings, self.steps, self.endpoint, self.expected = settings, steps, endpoint, expected
+        self.place, self.owner = place, f"{place}.{secrets.token_hex(8)}"
         self.thread, self.session = Threads(), secrets.token_hex(8)
         self.saved: str | None = None
         self.updates = self.saved_updates = 0
@@ -33,14 +36,17 @@ class RemoteCritic:
     def check(self) -> None:
         self._on_leader(partial(self.expected.check, self.endpoint))
 
-    def restore(self, name: str | None) -> None:
+    def restore(self, name: str | None = None, owner: str | None = None) -> None:
         """Without a save's name, it goes back to its model's weights."""
         self.saved = name
+        # A run deletes only its own saves: not those of a folder that it is a copy of, or that was once in its place.
+        if owner and owner.startswith(self.place):
+            self.owner = owner
         self.updates = self.saved_updates = self._on_leader(self._begin)
 
     def save(self, step: int, keep: Iterable[int]) -> None:
         name = ranks.on_leader(lambda: f"step_{step}.{secrets.token_hex(4)}")
-        self._ask(Save(session=self.session, name=name, run=self.run, keep=list(keep)))
+        self._ask(Save(session=self.session, name=name, run=self.owner, keep=list(keep)))
         self.saved, self.saved_updates = name, self.updates
 
     def values(self, groups: Sequence[Group]) -> list[NDArray[np.float32]]:
@@ -87,4 +93,6 @@ class RemoteCritic:
         try:
             return ranks.await_leader(self.thread.submit(self.endpoint.patiently, work) if ranks.rank() == 0 else None)
         except WorkerError as error:
-            raise CriticError(f"the critic: {error}") from None
+            reason = str(error)
+        # Out here, its context is whatever the run was stopping for.
+        raise CriticError(f"the critic: {reason}")

@@ -8,6 +8,7 @@ from typing import Any
 import httpx2
 
 from megalign.errors import MegalignError, WorkerError, first_line
+from megalign.platform import signals
 from megalign.rollout.wire import TOKEN, authorization
 
 CONNECT_SECONDS = 10
@@ -54,8 +55,11 @@ class Endpoint:
         return self.request("POST", path, json=body or {}).json()
 
     def patiently[T](self, work: Callable[[], T], over: threading.Event | None = None) -> T:
-        """Try again while the server is unavailable, with ever longer pauses, unless the work is `over`."""
-        over, attempt = over or threading.Event(), 0
+        """Try again while the server is unavailable, with ever longer pauses.
+
+        Work that a signal can interrupt says when it is `over`. Any other is given up here, if a signal has come.
+        """
+        attempt = 0
         while True:
             try:
                 with self._reading():
@@ -66,8 +70,10 @@ class Endpoint:
                 if attempt == self.retries:
                     raise WorkerError(f"{error}, after {attempt} retries ({self.section}.retries)") from None
                 self.warn(f"{error}; trying again")
-                if over.wait(min(FIRST_PAUSE * 2**attempt, LONGEST_PAUSE)):
+                if (over or threading.Event()).wait(min(FIRST_PAUSE * 2**attempt, LONGEST_PAUSE)):
                     raise
+                if not over and (signal := signals.received()):
+                    raise WorkerError(f"{error}, and {signal.name} has come") from None
             attempt += 1
 
     def warn(self, text: str) -> None:

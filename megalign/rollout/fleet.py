@@ -130,7 +130,8 @@ def _take_part(server: Server, rollout: _Rollout) -> None:
         if not rollout.over.is_set():
             server.endpoint.patiently(partial(_attempt, server, rollout), rollout.over)
     except Exception as error:
-        rollout.give_up(error.with_traceback(None) if isinstance(error, MegalignError) else error)
+        # The error itself would keep the weights alive, through its frames.
+        rollout.give_up(WorkerError(str(error)) if isinstance(error, MegalignError) else error)
         if not rollout.over.is_set():
             server.endpoint.warn(f"{error}; the other servers go on")
 

@@ -10,11 +10,10 @@ from megalign.rollout.shared_folder import FolderServer
 class Sglang(FolderServer):
     def load(self, weights: Weights) -> None:
         post, folder = self.endpoint.post, self.folder.holding(weights)
-        post("/pause_generation", {"mode": "abort"})
         update = {"model_path": folder, "weight_version": str(weights.version), "flush_cache": True}
-        if not (reply := post("/update_weights_from_disk", update))["success"]:
-            raise WorkerError(f"{self.endpoint.url} could not load {folder}: {reply['message']!r}")
-        post("/continue_generation")
+        with self.paused("/pause_generation", "/continue_generation", {"mode": "abort"}):
+            if not (reply := post("/update_weights_from_disk", update))["success"]:
+                raise WorkerError(f"{self.endpoint.url} could not load {folder}: {reply['message']!r}")
 
     def answer(self, prompt: list[int], sampling: Sampling, seed: int) -> list[Completion]:
         # Here `ignore_eos` would turn our own stop tokens off too.

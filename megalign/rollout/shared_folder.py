@@ -4,7 +4,8 @@ import shutil
 import threading
 import weakref
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -77,6 +78,18 @@ class FolderServer(Server):
         finally:
             for each in calls:
                 each.cancel()
+
+    @contextmanager
+    def paused(self, pause: str, resume: str, body: object = None) -> Iterator[None]:
+        """A refit that fails does not leave the user's server paused."""
+        self.endpoint.post(pause, body)
+        try:
+            yield
+        except WorkerError:
+            with suppress(WorkerError):
+                self.endpoint.post(resume)
+            raise
+        self.endpoint.post(resume)
 
     @abstractmethod
     def answer(self, prompt: list[int], sampling: Sampling, seed: int) -> list[Completion]: ...

@@ -46,7 +46,7 @@ class Arrival:
         self.received = dict.fromkeys(shapes, 0)
 
     def add(self, call: Refit, content: NDArray[np.uint8]) -> None:
-        """After an error, it is of no more use."""
+        """A bucket that is out of turn or damaged changes nothing. After another error, no later one fits."""
         if (call.version, call.bucket) != (self.version, self.buckets):
             raise UserError(f"bucket {call.bucket} of version {call.version} is out of turn: start from bucket 0")
         if zlib.crc32(content.data) != call.checksum or sum(piece.size for piece in call.pieces) != len(content):

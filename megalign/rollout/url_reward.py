@@ -1,5 +1,6 @@
 """A reward that is a worker's URL. The worker gets each chat as text, and reads it in its own template."""
 
+import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 from dataclasses import dataclass
@@ -38,6 +39,7 @@ class UrlReward:
     def __init__(self, reward: Reward) -> None:
         say = partial(print, flush=True) if ranks.rank() == 0 else lambda _: None
         self.endpoint = Endpoint(reward.source, "rewards", reward.timeout, reward.retries, say)
+        self.closed = threading.Event()
         self.threads = Threads(reward.workers if reward.workers > 1 else REQUESTS)
 
     def start(self) -> None:
@@ -55,11 +57,12 @@ class UrlReward:
             chats = [Chat(messages=prompt.chat, tools=prompt.tools, completion=each) for each in completions]
             return list(infer(self.endpoint, CHATS, {"chats": texts(*chats)[:, None]})["rewards"].tolist())
 
-        return Pending(self.threads.submit(self.endpoint.patiently, ask))
+        return Pending(self.threads.submit(self.endpoint.patiently, ask, self.closed))
 
     def rest(self) -> None:
         """It holds none of this device's memory."""
 
     def close(self) -> None:
+        self.closed.set()
         self.threads.close()
         self.endpoint.close()

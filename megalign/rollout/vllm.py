@@ -26,12 +26,11 @@ class Vllm(FolderServer):
 
     def load(self, weights: Weights) -> None:
         post, folder = self.endpoint.post, self.folder.holding(weights)
-        post("/pause")
-        post("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": folder}})
-        if not post("/reset_prefix_cache")["success"]:
-            raise Unavailable(f"{self.endpoint.url} could not empty its prefix cache")
-        post("/update_weight_version", {"new_version": str(weights.version)})
-        post("/resume")
+        with self.paused("/pause", "/resume"):
+            post("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": folder}})
+            if not post("/reset_prefix_cache")["success"]:
+                raise Unavailable(f"{self.endpoint.url} could not empty its prefix cache")
+            post("/update_weight_version", {"new_version": str(weights.version)})
 
     def answer(self, prompt: list[int], sampling: Sampling, seed: int) -> list[Completion]:
         # With `ignore_eos`, only our own stop tokens end an answer.

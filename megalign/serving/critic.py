@@ -116,8 +116,11 @@ class CriticWorker(EngineWorker):
 
     def _train_all(self, requests: list[list[list[Sample]]]) -> list[Arrays]:
         """As in NeMo-Aligner, the reply is the last batch's loss."""
-        for batch in requests[0]:
-            loss = self.together(self._update, batch, self.settings.run.optim.lr)["value_loss"]
+        for number, batch in enumerate(requests[0]):
+            try:
+                loss = self.together(self._update, batch, self.settings.run.optim.lr)["value_loss"]
+            except NonFiniteError as error:
+                raise UserError(f"after {number} batches, whose updates stay: {error}") from None
             self.session, self.unsaved = None, True
         return [{"loss_mean": np.array([loss], np.float32)}]
 

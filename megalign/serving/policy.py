@@ -44,16 +44,16 @@ class PolicyWorker(Worker):
         return {Refit: self._refit, Generate: self._answer_prompts}
 
     def _refit(self, call: Refit, inputs: Arrays) -> dict[str, Any]:
-        arrival, self.arrival = self.arrival, None
+        """A bucket that is refused leaves the transfer that is under way as it was."""
+        arrival = self.arrival
         if call.bucket == 0 or arrival is None:
             arrival = Arrival(call.version, self.model.architecture.shapes)
         arrival.add(call, *needed(inputs, "weights"))
+        self.arrival = None if call.last else arrival
         if call.last:
             self.arrived = arrival.tensors
             self.together(self._take_weights)
             self.version = call.version
-        else:
-            self.arrival = arrival
         return {"version": self.version}
 
     def _answer_prompts(self, call: Generate, inputs: Arrays) -> dict[str, Any]:

@@ -160,8 +160,8 @@ class Worker(ABC):
         def answer(calls: list[tuple[Settings, Arrays]]) -> list[Arrays]:
             ((call, inputs),) = calls
             reply = handlers[type(call)](call, inputs)
-            values = reply.pop("values", np.zeros(1, np.float32))
-            return [{"reply": np.array([json.dumps(reply).encode()], object), "values": values}]
+            arrays = {"values": reply.pop("values")} if "values" in reply else {}
+            return [{"reply": np.array([json.dumps(reply).encode()], object), **arrays}]
 
         return Route(CONTROL_INPUTS, CONTROL_OUTPUTS, lambda got: (parsed(kinds, got["call"][0], "call"), got), answer)
 

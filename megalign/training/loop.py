@@ -57,7 +57,7 @@ class Loop:
         saved = choose_checkpoint(job.run, folder, display.say)
         self.progress = self.saver.restore(saved) if saved else Progress()
         if remotes.critic:
-            remotes.critic.restore(saved.index.critic if saved else None)
+            remotes.critic.restore(*(saved.index.critic, saved.index.critic_owner) if saved else ())
         if saved:
             display.say(f"going on from {saved.path}")
         if self.leads:
@@ -69,6 +69,17 @@ class Loop:
         self.clock = Clock(deadline)
 
     def run(self) -> None:
+        try:
+            self._run_or_save()
+        except CriticError as error:
+            self.saver.wait()
+            start = f"the checkpoint of step {self.saver.saved.step}" if self.saver.saved else "the start"
+            cause = f"{error.__context__}; then " if isinstance(error.__context__, RolloutError) else ""
+            raise CriticError(
+                f"after step {self.progress.step}: {cause}{error}. The same command goes on from {start}"
+            ) from None
+
+    def _run_or_save(self) -> None:
         job, progress = self.job, self.progress
         try:
             for phase in job.phases:
@@ -89,10 +100,6 @@ class Loop:
         except NonFiniteError:
             self.saver.wait()
             raise
-        except CriticError as error:
-            self.saver.wait()
-            start = f"the checkpoint of step {self.saver.saved.step}" if self.saver.saved else "the start"
-            raise CriticError(f"after step {progress.step}: {error}. The same command goes on from {start}") from None
 
     def _run(self, phase: Phase) -> None:
         self._evaluate_and_save(phase)

@@ -56,6 +56,8 @@ class Index(BaseModel):
     save_seconds: float
     critic: str | None = None
     """The name of the save that a critic's worker has made of this step."""
+    critic_owner: str | None = None
+    """The name under which that worker keeps this run's saves."""
     recipe: str | None = Field(default=None, pattern=r"^recipe-[0-9a-f]{8}\.safetensors$")
     """The file of the recipe's state. A worker's save has none."""
     files: dict[str, int]

@@ -134,6 +134,7 @@ class Saver:
             full=list(adapters.full) if (adapters := self.job.blueprint.adapters) else None,
             save_seconds=seconds,
             critic=self.critic.saved if self.critic else None,
+            critic_owner=self.critic.owner if self.critic else None,
             recipe=name,
             files=files | {name: zlib.crc32(recipe)},
         )
