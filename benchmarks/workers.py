@@ -6,6 +6,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -71,11 +72,14 @@ def requests_for(folder: str, count: int) -> list[Request]:
 
 
 def send(url: str, requests: list[Request], clients: int) -> tuple[float, list[float]]:
-    """The seconds, and each reply's distance from the right one."""
+    """The seconds from when all have connected, and each reply's distance from the right one."""
+    times: list[float] = []
+    ready = threading.Barrier(clients, lambda: times.append(time.perf_counter()))
 
     def client(own: list[Request]) -> list[float]:
         errors = []
-        with ModelClient(url, "reward_model", inference_timeout_s=600) as connection:
+        with ModelClient(url, "reward_model", lazy_init=False) as connection:
+            ready.wait()
             for inputs, wanted in own:
                 try:
                     found = connection.infer_batch(**inputs)["rewards"]
@@ -84,10 +88,9 @@ def send(url: str, requests: list[Request], clients: int) -> tuple[float, list[f
                     errors.append(0.0 if isinstance(wanted, str) and wanted in str(error) else np.inf)
         return errors
 
-    started = time.perf_counter()
     with ThreadPoolExecutor(clients) as pool:
         errors = [each for part in pool.map(client, [requests[n::clients] for n in range(clients)]) for each in part]
-    return time.perf_counter() - started, errors
+    return time.perf_counter() - times[0], errors
 
 
 def score(count: int) -> None:
@@ -100,7 +103,9 @@ def score(count: int) -> None:
                 f"{CLIENTS} clients, {count} requests in {seconds:.0f} s: {len(errors)} replies, {wrong} wrong", end=""
             )
             print(f"; the worst reward is off by {max(errors):.1e}", flush=True)
-            sound = [request for request in requests if not isinstance(request[1], str)][:TIMED]
+            sound = [request for request in requests if "tokens" in request[0] and not isinstance(request[1], str)][
+                :TIMED
+            ]
             turns = [[len(sound) / send(url, sound, clients)[0] for clients in (1, CLIENTS)] for _ in range(ROUNDS)]
     compare("requests a second", ["one at a time", f"{CLIENTS} clients"], turns)
 
