@@ -43,7 +43,7 @@ class CountingModel:
 
 def recipe_of(method, groups=(), critic=None, rollout=None, dropout=False, **section):
     rolled = SimpleNamespace(groups=lambda: groups, answers=groups, samples=lambda: [s for g in groups for s in g])
-    sampler = SimpleNamespace(roll=lambda rows, step: (rolled, {}))
+    sampler = SimpleNamespace(staleness=0, roll=lambda rows, step: (rolled, {}))
     online = Online(RolloutSettings(max_new_tokens=10, **rollout or {}), 1e-3, dropout, sampler, critic)
     return RECIPES[method](RECIPES[method].section(**section), CountingModel(), online)
 
