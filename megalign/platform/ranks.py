@@ -109,7 +109,7 @@ def on_leader[T](work: Callable[[], T]) -> T:
             outcome[1] = str(error)
         except OSError as error:
             outcome[1] = f"{error.filename or 'a file of the run'}: {error.strerror or error}"
-    dist.broadcast_object_list(outcome)
+    outcome = broadcast(outcome)
     if outcome[1] is not None:
         raise UserError(outcome[1])
     return outcome[0]

@@ -16,7 +16,7 @@ from megalign.platform.threads import Threads
 from megalign.recipes.critic import CriticSettings
 from megalign.rollout.endpoint import Endpoint
 from megalign.rollout.triton_client import Expected, call
-from megalign.rollout.wire import Begin, Save, Train, Values, cut, flat, flat_tokens
+from megalign.rollout.wire import Begin, Save, Train, Values, cut, flat, flat_tokens, save_name
 from megalign.settings import Settings
 
 
@@ -45,7 +45,7 @@ class RemoteCritic:
         self.updates = self.saved_updates = self._on_leader(self._begin)
 
     def save(self, step: int, keep: Iterable[int]) -> None:
-        name = ranks.on_leader(lambda: f"step_{step}.{secrets.token_hex(4)}")
+        name = ranks.broadcast(save_name(step))
         self._ask(Save(session=self.session, name=name, run=self.owner, keep=list(keep)))
         self.saved, self.saved_updates = name, self.updates
 

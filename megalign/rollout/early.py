@@ -1,7 +1,7 @@
 """A sampler whose servers work on the next steps' rollouts while this one is scored and trained on."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 
 from megalign.data.prompts import Prompt, prompts_of
 from megalign.data.sample import Group
@@ -10,9 +10,10 @@ from megalign.rollout.rollout import Answer
 from megalign.rollout.sampler import TRAINING, Sampler
 
 
-@dataclass(kw_only=True)
+@dataclass
 class EarlySampler(Sampler):
     generator: RemoteGenerator
+    _: KW_ONLY
     rows_of: Callable[[int], Sequence[Group]]
     steps: int
     ordered_in: dict[int, int] = field(default_factory=dict)

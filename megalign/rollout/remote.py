@@ -35,7 +35,7 @@ class RemoteGenerator(Generator):
 
     def check(self) -> None:
         checks = self.fleet.check() if self.fleet else []
-        for number in range(ranks.on_leader(lambda: len(checks))):
+        for number in range(ranks.broadcast(len(checks))):
             ranks.await_leader(checks[number] if checks else None)
 
     def refit(self, weights: Iterable[tuple[str, Tensor]]) -> None:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import secrets
 from collections.abc import Mapping, Sequence
 from hashlib import sha256
 from typing import Annotated, Any, Literal
@@ -113,6 +114,10 @@ def authorization() -> str | None:
     if token and not (token.isascii() and token.isprintable()):
         raise UserError(f"{TOKEN} must be printable ASCII")
     return f"Bearer {token}" if token else None
+
+
+def save_name(step: int) -> str:
+    return f"step_{step}.{secrets.token_hex(4)}"
 
 
 def digest(table: Mapping[str, Any]) -> str:

@@ -1,7 +1,6 @@
 """The critic worker: NeMo-Aligner's three models, and the numbered calls of our own client."""
 
 import gc
-import secrets
 from collections.abc import Sequence
 from itertools import batched, islice
 from typing import Any, cast
@@ -19,7 +18,7 @@ from megalign.platform.triton_server import Arrays, Slot
 from megalign.recipes.critic import CriticSettings, LocalCritic
 from megalign.recipes.online import singles
 from megalign.recipes.recipe import Model
-from megalign.rollout.wire import Begin, Save, Train, Values, cut, flat
+from megalign.rollout.wire import Begin, Save, Train, Values, cut, flat, save_name
 from megalign.serving.requests import TEXT_OR_TOKENS, Rows, check_numbers, needed
 from megalign.serving.reward import REWARDS, EngineWorker
 from megalign.serving.saves import Saves
@@ -28,6 +27,7 @@ from megalign.serving.worker import Handler, Route
 from megalign.settings import Settings
 from megalign.training.job import CRITIC, check_same_ids
 from megalign.training.models import open_model
+from megalign.training.parts import engine_of
 from megalign.training.run_folder import RunFolder
 from megalign.training.saved import Saved
 
@@ -125,7 +125,7 @@ class CriticWorker(EngineWorker):
         return [{"loss_mean": np.array([loss], np.float32)}]
 
     def _save_for_anyone(self, requests: list[Any]) -> list[Arrays]:
-        self.together(self._write, f"step_{self.engine._updates}.{secrets.token_hex(4)}", "")
+        self.together(self._write, save_name(self.engine._updates), "")
         self.saves.prune("", newest=max(1, self.settings.run.checkpoint.keep))
         self.unsaved = False
         return [{"status": np.zeros(1, np.int64)}]
@@ -180,7 +180,7 @@ class CriticWorker(EngineWorker):
         gc.collect()
         give_back_memory()
         try:
-            self.engine = self.engine_of(self.blueprint, optim)
+            self.engine = engine_of(self.settings.run, self.blueprint, optim)
             if saved:
                 self.engine._restore(saved.path / CRITIC, saved.index.progress.updates[CRITIC])
         except UserError as error:

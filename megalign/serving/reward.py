@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,7 +13,7 @@ from megalign.bridge.blueprint import Blueprint
 from megalign.bridge.checkpoint import Checkpoint
 from megalign.bridge.settings import Lora, Parallel, Scoring
 from megalign.data.sample import Sample
-from megalign.engine.settings import Moe, Optim
+from megalign.engine.settings import Optim
 from megalign.errors import UserError, first_line
 from megalign.platform.triton_server import Arrays, Slot
 from megalign.rollout.classifier import encode
@@ -21,9 +21,7 @@ from megalign.rollout.wire import CHATS, Chat, cut
 from megalign.serving.requests import TEXT_OR_TOKENS, Reader, Rows, column, parsed
 from megalign.serving.settings import WorkerSettings
 from megalign.serving.worker import Route, Worker
-
-if TYPE_CHECKING:
-    from megalign.engine.engine import Engine
+from megalign.training.parts import engine_of
 
 REWARDS = {"rewards": Slot(np.float32, (1,))}
 _CHAT = TypeAdapter(Chat)
@@ -52,15 +50,9 @@ class EngineWorker(Worker):
             raise UserError(f"model {model.name} is no reward model: it has no {SCORE}")
         model.tokenizer()
 
-    def engine_of(self, blueprint: Blueprint, optim: Optim) -> "Engine":
-        from megalign.engine.engine import Engine
-
-        packing = self.settings.run.train.model_dump(include={"microbatch_tokens", "share_prefixes"})
-        return Engine(blueprint, blueprint.checkpoint, optim=optim, moe=Moe(), **packing)
-
     def load(self) -> None:
         if self.judge:
-            self.scorer = self.engine_of(self.judge, Optim())
+            self.scorer = engine_of(self.settings.run, self.judge, Optim())
 
     def state(self) -> dict[str, Any]:
         return {"scores_chats": self.judge is not None}

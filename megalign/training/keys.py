@@ -6,7 +6,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from megalign.errors import UserError, nearest
-from megalign.rollout.settings import Reward
+from megalign.rollout.settings import Reward, is_url
 from megalign.settings import Settings
 
 
@@ -68,5 +68,5 @@ def validate[S: Settings](kind: type[S], values: dict[str, Any], prefix: str) ->
             raise UserError(f"{key} is required: add {key}=... to the command") from error
         value = problem["input"]
         # A URL may hold a password.
-        shown = f"{key}={value}" if isinstance(value, str | int | float) and "://" not in str(value) else key
+        shown = f"{key}={value}" if isinstance(value, str | int | float) and not is_url(value) else key
         raise UserError(f"{shown}: {problem['msg'].removeprefix('Value error, ')}") from error

@@ -63,7 +63,7 @@ class Loop:
         if self.leads:
             ahead = [phase.round for phase in job.phases if phase.round and phase.last > self.progress.step]
             folder.go_back_to(self.progress, job.run.precision, ahead)
-        self.progress.lines = ranks.gather(self.progress.lines)[0]
+        self.progress.lines = ranks.broadcast(self.progress.lines)
         self.evaluation = Evaluation(job, self.engine, self.recipe, self.progress)
         self.first_step, self.saved_at, self.overdue = self.progress.step, time.time(), False
         self.clock = Clock(deadline)

@@ -4,9 +4,11 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from megalign.bridge.blueprint import Blueprint
+from megalign.bridge.checkpoint import Checkpoint
 from megalign.data.sample import Sample
 from megalign.data.traces import TraceEncoder
-from megalign.engine.settings import Moe
+from megalign.engine.settings import Moe, Optim
 from megalign.recipes.critic import Critic, LocalCritic
 from megalign.recipes.online import Online, OnlineRecipe
 from megalign.recipes.recipe import Recipe
@@ -21,23 +23,30 @@ from megalign.rollout.settings import Sampling, TracingSettings
 from megalign.rollout.toolbox import Toolbox
 from megalign.rollout.tracer import Tracer, Traces, trace_stops
 from megalign.training.job import CRITIC, POLICY, TEACHER, Job
+from megalign.training.settings import Run
 from megalign.training.sources import encoder_of
 
 if TYPE_CHECKING:
     from megalign.engine.engine import Engine
 
 
-def engines_of(job: Job) -> dict[str, "Engine"]:
+def engine_of(
+    run: Run, blueprint: Blueprint, optim: Optim, reference: Checkpoint | None = None, moe: Moe | None = None
+) -> "Engine":
     # Only ranks wait for Megatron's import, and only once every check has passed.
     from megalign.engine.engine import Engine
 
-    run = job.run
     packing = run.train.model_dump(include={"microbatch_tokens", "share_prefixes"})
-    engines = {POLICY: Engine(job.blueprint, job.reference, optim=run.optim, moe=run.moe, **packing)}
+    return Engine(blueprint, reference or blueprint.checkpoint, optim=optim, moe=moe or Moe(), **packing)
+
+
+def engines_of(job: Job) -> dict[str, "Engine"]:
+    run = job.run
+    engines = {POLICY: engine_of(run, job.blueprint, run.optim, job.reference, run.moe)}
     if job.critic and run.critic:
-        engines[CRITIC] = Engine(job.critic, job.critic.checkpoint, optim=run.critic.optim, moe=Moe(), **packing)
+        engines[CRITIC] = engine_of(run, job.critic, run.critic.optim)
     if job.teacher:
-        engines[TEACHER] = Engine(job.teacher, job.teacher.checkpoint, optim=run.optim, moe=Moe(), **packing)
+        engines[TEACHER] = engine_of(run, job.teacher, run.optim)
     return engines
 
 
@@ -83,11 +92,10 @@ def sampler_of(
         return None
     encoder = encoder_of(run, job.checkpoint)
     tools = ChatTools(encoder, job.checkpoint.stop_tokens(), toolbox) if run.rollout.tools else None
-    parts: Any = {"settings": run.rollout, "weights": engine.hf_weights, "encoder": encoder, "rewards": rewards}
-    parts |= {"seed": run.seed, "pause": pause, "say": say, "keep": keep, "tools": tools}
+    rest = engine.hf_weights, encoder, rewards, run.seed, pause, say, keep, tools
     if remote and run.rollout.max_staleness:
-        return EarlySampler(generator=remote, rows_of=job.batch, steps=job.steps, **parts)
-    return Sampler(generator=remote or generator_of(job), **parts)
+        return EarlySampler(run.rollout, remote, *rest, rows_of=job.batch, steps=job.steps)
+    return Sampler(run.rollout, remote or generator_of(job), *rest)
 
 
 def recipe_of(

@@ -163,10 +163,10 @@ def _readable(path: Path) -> Saved | None:
 
 def _check_contents(job: Job, saved: Saved, fork: bool) -> None:
     """A round that has not begun may be new, or have other data."""
-    unbegun = [phase.data_key for phase in job.phases if phase.round and phase.before >= saved.index.progress.step]
     if bool(job.run.critic and job.run.critic.url) != bool(saved.index.critic):
         place = "on a worker: set" if saved.index.critic else "in the run itself: leave out"
         raise UserError(f"the critic of {saved.path} was {place} ppo.critic.url")
+    unbegun = [phase.data_key for phase in job.phases if phase.round and phase.before >= saved.index.progress.step]
     # A fork may take another teacher.
     unbegun += ["teacher"] * fork
     for key, source in job.inputs.items():

@@ -108,14 +108,14 @@ def verify(job: Job, groups: Sequence[Group]) -> Verdict:
 def compare(job: Job, groups: Sequence[Group], expected: Path) -> Verdict:
     """Run the step on this rank, with rank 0's groups. Only rank 0 reads the file of `write_expected`."""
     engines = engines_of(job)
-    recipe, groups = recipe_of(job, engines), ranks.gather(groups)[0]
+    recipe, groups = recipe_of(job, engines), ranks.broadcast(groups)
     step, gradients = [_refit(job, engines[POLICY], groups)] if job.run.online else [], list[Check]()
     groups = recipe.prepare(groups)
     for name, loss in losses_of(recipe).items():
         verdict = _compare_engine(job, name, engines[name], groups, *loss, expected)
         for found, checks in [(step, verdict.step), (gradients, verdict.gradients)]:
             found += [replace(check, name=f"{name} {check.name}".strip()) for check in checks]
-    return ranks.gather(Verdict(step, gradients))[0]
+    return ranks.broadcast(Verdict(step, gradients))
 
 
 def _refit(job: Job, engine: "Engine", groups: Sequence[Group]) -> Check:
