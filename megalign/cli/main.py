@@ -13,15 +13,17 @@ from megalign.cli.doctor import doctor
 from megalign.cli.export import export
 from megalign.cli.inspect import inspect
 from megalign.cli.plan import plan
+from megalign.cli.report import report
 from megalign.cli.score import score
 from megalign.cli.serve import serve
+from megalign.cli.submit import submit
 from megalign.cli.train import train
 from megalign.cli.verify import verify
 from megalign.errors import MegalignError
 from megalign.platform.memory import use_huge_pages
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (train, verify, inspect, plan, score, serve, export, doctor):
+for command in (train, verify, inspect, plan, submit, score, serve, export, report, doctor):
     app.command()(command)
 
 

@@ -12,6 +12,7 @@ from pydantic import (
     field_validator,
 )
 
+from megalign.bridge.quantize_settings import Quantize
 from megalign.bridge.settings import Kernels, Lora, Parallel
 from megalign.data.settings import Data
 from megalign.engine.settings import MICROBATCH_TOKENS, Moe, Precision, ScheduledOptim
@@ -21,6 +22,9 @@ from megalign.recipes.online import OnlineRecipe
 from megalign.recipes.recipe import Recipe, Wants
 from megalign.rollout.settings import Reward, RolloutSettings
 from megalign.settings import Settings, one_or_many
+from megalign.training.log_settings import Log
+from megalign.training.placement import Slurm, Workers
+from megalign.training.watch_settings import Watch
 
 
 class Train(Settings):
@@ -72,6 +76,11 @@ class Run(Settings):
     lora: Lora = Lora()
     moe: Moe = Moe()
     kernels: Kernels = Kernels()
+    quantize: Quantize = Quantize()
+    log: Log = Log()
+    watch: Watch = Watch()
+    slurm: Slurm = Slurm()
+    workers: Workers = Workers()
     rollout: RolloutSettings = RolloutSettings()
     rewards: Annotated[tuple[Reward, ...], one_or_many(str, dict)] = ()
     recipe: SerializeAsAny[Settings] = Settings()
