@@ -1,7 +1,29 @@
 """Where a run's metrics go, beside `metrics.jsonl`."""
 
+from typing import Self
+
+from pydantic import Field, model_validator
+
 from megalign.settings import Settings
 
 
+class Wandb(Settings):
+    project: str | None = Field(default=None, pattern=r"^[^/\\#?%:]{1,128}$")
+    """Turns Weights & Biases on, and names the project that the run goes to. It needs the `wandb` package."""
+    name: str | None = None
+    """The run's name there. By default it is the name of the `output` folder."""
+    entity: str | None = None
+    """The user or team that owns the project. By default it is that of your account."""
+
+    @model_validator(mode="after")
+    def _has_a_project(self) -> Self:
+        if (self.name or self.entity) and not self.project:
+            raise ValueError("a name or an entity needs log.wandb.project")
+        return self
+
+
 class Log(Settings):
-    pass
+    tensorboard: bool = False
+    """Also write the metrics as TensorBoard events, into `OUTPUT/tensorboard`."""
+    wandb: Wandb = Wandb()
+    """Also send the metrics to Weights & Biases, as one run across requeues and resumes."""
