@@ -1,6 +1,6 @@
 BIN := .venv/bin
 
-.PHONY: setup demo test lint benchmark benchmark-grpo benchmark-rows benchmark-tara benchmark-workers families plans
+.PHONY: setup demo docs test test-slurm lint benchmark benchmark-grpo benchmark-rows benchmark-tara benchmark-workers families plans
 
 setup: .venv/ready
 
@@ -9,16 +9,23 @@ setup: .venv/ready
 	touch $@
 
 demo: setup
-	$(BIN)/python recipes/demo.py
+	$(BIN)/python scripts/demo.py
+
+docs: setup
+	$(BIN)/python -m scripts.settings_page
 
 lint: setup
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	git ls-files -z '*.sh' '*.sbatch' .ci/run | xargs -0 -r $(BIN)/shellcheck
 
 test: lint
 	$(BIN)/python -m pytest -q
+
+test-slurm: setup
+	$(BIN)/python -m pytest -q tests/slurm
 
 benchmark: setup
 	$(BIN)/python benchmarks/dpo.py $(DATA)

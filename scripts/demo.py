@@ -1,4 +1,4 @@
-"""`make demo`: ask a model two questions, train it on `demo.yaml`, and ask the export the same."""
+"""`make demo`: ask a model two questions, train it on `recipes/demo.yaml`, and ask the export the same."""
 
 import subprocess
 import sys
