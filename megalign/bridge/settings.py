@@ -12,14 +12,23 @@ from megalign.settings import Settings, comma_separated
 
 class Parallel(Settings):
     tp: PositiveInt = 1
+    """Tensor-parallel ranks. Must divide the key-value heads and the MLP's width."""
     pp: PositiveInt = 1
+    """Pipeline stages: any number up to the layers."""
     vpp: PositiveInt = 1
+    """Virtual stages on each pipeline rank."""
     cp: PositiveInt = 1
+    """Context-parallel ranks, which share out a microbatch's tokens: any number."""
     ep: PositiveInt = 1
-    """Takes no ranks of its own: experts are dealt over the tp x cp x dp ranks of a pipeline stage."""
+    """Ranks that share out a layer's experts. It takes no ranks of its own, so it must divide the `tp` x `cp` x `dp` of
+    a pipeline stage, and the count of experts."""
     dp: PositiveInt | None = None
+    """Replicas. By default, the ranks or GPUs over `tp` x `pp` x `cp`; on a CPU without a launcher, the fewest that
+    `ep` allows."""
     sequence: bool = True
+    """With `tp` above 1, split norms and residuals along the tokens too."""
     overlap: bool = True
+    """Exchange gradients and weights between replicas while computing."""
 
     @property
     def replica(self) -> int:
@@ -54,11 +63,18 @@ class Parallel(Settings):
 
 class Lora(Settings):
     rank: PositiveInt | None = None
-    """Without one, all the weights are trained."""
+    """Turns LoRA on: without it, all the weights are trained. A multiple of `parallel.tp`."""
     alpha: PositiveFloat | None = None
+    """An adapter's output is scaled by alpha over rank. By default, twice the rank."""
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    """On an adapter's input."""
     targets: Annotated[tuple[str, ...], comma_separated] = ()
+    """Hugging Face module names, as a list or with commas: `q_proj`, `k_proj`, `v_proj`, `o_proj`, `gate_proj`,
+    `up_proj`, `down_proj`, and latent attention's `q_a_proj`, `q_b_proj`, `kv_a_proj_with_mqa` and `kv_b_proj`. The
+    default, or `all-linear`, is all of them."""
     full: Annotated[tuple[str, ...], comma_separated] = ()
+    """Modules to train in full beside the adapters: `embed_tokens`, `lm_head`, and any norm, such as `norm` or
+    `input_layernorm`. With tied embeddings, either of the first two trains the one matrix."""
 
     @model_validator(mode="after")
     def _needs_a_rank(self) -> Self:
@@ -80,4 +96,8 @@ class Scoring(Settings):
 
 class Kernels(Settings):
     transformer_engine: bool | Literal["auto"] = "auto"
+    """Use its linear layers, and one grouped product for a rank's experts; attention, norms and packing stay as they
+    are. `auto` is true if it is installed, except in fp32, which it would round to TF32."""
     apex: bool | Literal["auto"] = "auto"
+    """Add a weight's gradient to the fp32 sum inside the matrix product. `auto` is true if its
+    `fused_weight_gradient_mlp_cuda` is installed."""

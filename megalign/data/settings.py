@@ -63,33 +63,50 @@ class TraceFormat(Settings):
     """How a tool-augmented reward model's text is laid out. An exported model keeps it."""
 
     use_tools: bool = True
+    """False leaves the trace out, for a plain reward model on the same text."""
     rationale: bool = True
+    """False ends the trace at `<start_work>`."""
     eos: bool = True
+    """End the text with EOS. Without it, a generated rationale may run to the limit."""
     added_tokens: bool = True
+    """The three markers are new tokens; false spells them out. See docs/data.md#a-template-for-a-base-model."""
 
 
 class TraceSettings(TraceFormat):
     learn_observations: bool = True
+    """False keeps observations in the text, but out of the loss."""
     learn_good_answer: bool = False
+    """Add the best answer's own text to the loss."""
 
 
 class Data(Settings):
     train: Annotated[list[Part], Field(min_length=1)] | Annotated[str, Field(min_length=1)] | None = None
+    """A file, a folder, a pattern, a dataset, or a weighted list of them. See docs/data.md#sources."""
     prompts: Annotated[list[str | dict[str, Any]] | None, Field(min_length=1), one_or_many(str)] = None
-    """In place of `train`, for an online method: texts, or whole rows."""
+    """For an online method, in place of `data.train`: a list of texts or of rows."""
     eval: float | str | dict[str, str] | None = None
-    """A file, files by name, or the fraction of `train` to hold out."""
+    """A source, sources by name (`data.eval.math=FILE`), or a fraction of `data.train` to hold out."""
     format: Format | None = None
+    """By default it is detected for each row. See docs/data.md#formats."""
     columns: dict[str, str] = {}
-    """For a field of a format, the row's own that holds it."""
+    """Your column for a format's field, such as `data.columns.prompt=query`."""
     turns: Literal["all", "last"] = "all"
+    """Which assistant turns are scored: `all`, or the `last`."""
     chat_template: str | None = Field(None, min_length=1)
+    """A file or another model, in place of the model's own. See docs/data.md#a-template-for-a-base-model."""
     cache: str | None = Field(None, min_length=1)
+    """The folder of tokenised data: by default, `~/.cache/megalign`. See docs/data.md#the-cache."""
     max_length: Annotated[int, Field(ge=2)] | None = None
+    """Tokens in a sample, prompt included: by default, the model's context. For an online method, tokens in a prompt:
+    by default, what `rollout.max_new_tokens` leaves."""
     overlong: Literal["drop", "truncate"] = "drop"
+    """`drop` a row that is too long, or `truncate` it, which cuts the end off and is not for prompts."""
     bad_rows: Literal["stop", "skip"] = "stop"
+    """`stop` at a row that cannot be used, or `skip` it, which drops and counts it."""
     shuffle: bool = True
+    """Take the rows in a new order each epoch."""
     template_kwargs: dict[str, Any] = {}
+    """Variables for the chat template, such as `data.template_kwargs.enable_thinking=false`."""
 
     @field_validator("eval", mode="before")
     @classmethod

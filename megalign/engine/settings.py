@@ -15,22 +15,31 @@ MICROBATCH_TOKENS = 4096
 
 
 class Optim(Settings):
-    """AdamW. Weight decay leaves norms and biases alone, and `clip=0` turns clipping off."""
+    """AdamW."""
 
     lr: NonNegativeFloat = 1e-5
+    """The peak learning rate."""
     weight_decay: NonNegativeFloat = 0.0
+    """Not applied to norms or biases."""
     clip: NonNegativeFloat = 1.0
+    """The largest gradient norm. 0 turns clipping off."""
     betas: tuple[Beta, Beta] = (0.9, 0.999)
+    """The decay of the first and the second moment."""
     eps: PositiveFloat = 1e-8
+    """Added to the root of the second moment."""
     offload: bool = False
+    """Keep the optimizer's state, and take its step, on the host."""
 
 
 class ScheduledOptim(Optim):
     schedule: Literal["constant", "linear", "cosine"] = "constant"
+    """`constant`, `linear` or `cosine`, on the curves of `transformers`."""
     min_lr: NonNegativeFloat = 0.0
+    """Where a falling schedule ends."""
     warmup_steps: NonNegativeInt | None = None
-    """Outranks `warmup_ratio`."""
+    """Outranks `optim.warmup_ratio`. A warm-up's first step has a rate of 0."""
     warmup_ratio: Annotated[float, Field(ge=0, le=1)] = 0.0
+    """The share of the steps that warm up."""
 
     def lr_at(self, step: int, steps: int) -> float:
         """The rate of a step (from 1), on the curves of `transformers`: a warm-up starts at 0."""
@@ -47,6 +56,7 @@ class ScheduledOptim(Optim):
 
 class Moe(Settings):
     aux_loss: NonNegativeFloat = 0.0
+    """The weight of the routers' auxiliary loss. See docs/parallelism.md#experts."""
 
     def check(self, has_experts: bool) -> None:
         if self.aux_loss and not has_experts:

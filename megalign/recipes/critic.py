@@ -20,10 +20,18 @@ if TYPE_CHECKING:
 
 class CriticSettings(Patience):
     url: Url | None = None
+    """A critic worker. It takes the run's `ppo.critic.optim` and `ppo.critic.clip` in place of its own. See
+    docs/workers.md#the-critic."""
     model: str | None = Field(default=None, min_length=1)
+    """A language model, whose value head starts at 0, or a one-score reward model, whose head is kept: by default,
+    `model`. It must have the model's tokenizer."""
     layers: PositiveInt | None = None
+    """Keep only its first so many."""
     clip: PositiveFloat = 0.2
+    """The critic's loss is half the mean of the larger squared error: that of its value, and that of its value kept
+    within this of the old one."""
     optim: ScheduledOptim = ScheduledOptim()
+    """The critic's own, with a rate of 1e-5 by default."""
 
     @model_validator(mode="after")
     def _a_worker_has_its_own_model(self) -> Self:

@@ -19,9 +19,15 @@ if TYPE_CHECKING:
 
 class DistillSettings(Settings):
     teacher: str = Field(min_length=1)
+    """A model with the same tokenizer, and at least as many token ids. It may be of another family."""
     kl: Literal["forward", "reverse"] = "forward"
+    """`forward` is KL(teacher, model), which covers all that the teacher might say; `reverse` seeks its likeliest
+    answers."""
     temperature: PositiveFloat = 1.0
+    """Divides both models' logits. The loss is not scaled back by its square."""
     answers: Literal["given", "generated"] = "given"
+    """`given`, or `generated`: the model answers the rows' prompts itself, by the `rollout` keys. `rewards` are then
+    optional, and only reported."""
 
 
 class Distill(Recipe):

@@ -24,11 +24,17 @@ SURE = -1e-7
 
 class DpoSettings(Settings):
     beta: PositiveFloat = 0.1
+    """Scales the log-ratios."""
     loss: Literal["sigmoid", "hinge", "robust", "ipo", "simpo", "orpo"] = "sigmoid"
+    """`sigmoid`, `hinge`, `robust`, `ipo`, `simpo` or `orpo`. See docs/offline.md#dpo."""
     label_smoothing: Annotated[float, Field(ge=0, lt=0.5)] = 0.0
+    """Below 0.5; for `sigmoid`, `robust` and `simpo`."""
     margin: NonNegativeFloat = 0.0
+    """By how much the chosen answer's reward should lead. Not for `ipo` or `orpo`."""
     margin_scale: NonNegativeFloat = 0.0
+    """Adds this x the row's own `margin`, or in iterative DPO, x (chosen score - rejected score)."""
     sft_weight: NonNegativeFloat = 0.0
+    """Adds this x the mean negative log-probability of the step's chosen tokens."""
 
     @model_validator(mode="after")
     def _suit_the_loss(self) -> Self:

@@ -13,9 +13,14 @@ from megalign.rollout.settings import RolloutSettings
 
 class GrpoSettings(PolicyGradientSettings):
     scale: bool = True
+    """An advantage is the reward less its group's mean, over (the group's sample deviation + 1e-4). False turns the
+    division off, as in Dr. GRPO."""
     drop_equal: bool = False
+    """Leave out a group whose rewards are all equal. No others are sampled in its place."""
     length_penalty: NonNegativeFloat = 0.0
+    """Taken off the reward: none up to `grpo.free_tokens`, growing evenly to all of it at `rollout.max_new_tokens`."""
     free_tokens: NonNegativeInt = 0
+    """The length up to which an answer has no such penalty."""
 
 
 class Grpo(PolicyGradient):

@@ -26,13 +26,23 @@ Pairing = Literal["max_min", "max_max", "max_random", "random"]
 
 class IterativeDpoSettings(DpoSettings):
     datasets: Annotated[list[str] | None, Field(min_length=1), one_or_many(str)] = None
+    """A file a round. Without it, each round takes all of `data.train` or `data.prompts`."""
     rounds: PositiveInt | None = Field(None, le=1000)
+    """The last round: by default, one a dataset, or 2."""
     first_round: PositiveInt = 1
+    """A later one starts from `OUTPUT/iteration_N/model` of the round before. If that is not there, it starts from
+    `model`, and needs `reference`."""
     pairing: Pairing = "max_min"
+    """`max_min`: the best answer and the worst; `max_max`: the best two; `max_random`: the best and any other;
+    `random`: any two."""
     length_penalty: float = 0.0
+    """Answers are ranked by score - this x characters."""
     generate: bool = True
+    """False skips sampling. A later stage then needs its file to be there."""
     score: bool = True
+    """False skips scoring. Training then needs its file to be there."""
     train: bool = True
+    """False skips training."""
 
     @model_validator(mode="after")
     def _has_rounds(self) -> Self:

@@ -18,8 +18,11 @@ if TYPE_CHECKING:
 
 class KtoSettings(Settings):
     beta: PositiveFloat = 0.1
+    """Scales the log-ratios. See docs/offline.md#kto."""
     desirable_weight: NonNegativeFloat = 1.0
+    """Of a desirable answer's loss."""
     undesirable_weight: NonNegativeFloat = 1.0
+    """Of an undesirable answer's loss."""
 
 
 class Kto(WithReference):

@@ -21,14 +21,25 @@ if TYPE_CHECKING:
 
 class PolicyGradientSettings(Settings):
     kl: NonNegativeFloat = 0.0
+    """The weight of the KL term; at 0 no reference runs. `ppo` and `reinforce++` take this x (log policy - log
+    reference) off each token's reward instead. See docs/online.md#the-loss."""
     entropy: NonNegativeFloat = 0.0
+    """A bonus on the mean entropy of a token."""
     clip_low: Annotated[float, Field(gt=0, le=1)] = 0.2
+    """How far below 1 the ratio is clipped."""
     clip_high: PositiveFloat | None = None
+    """How far above 1: by default, `clip_low`."""
     ratio: Literal["token", "sequence"] = "token"
+    """Each `token` has its own. `sequence` is GSPO: exp of the answer's mean log-ratio."""
     denominator: Literal["grpo", "dapo", "dr_grpo"] = "dapo"
+    """`dapo`: the update's tokens. `grpo`: each answer's tokens, then the answers. `dr_grpo`: the answers x
+    `rollout.max_new_tokens`."""
     importance_cap: Annotated[float, Field(ge=1)] | None = 2.0
+    """The cap of the trainer's probability over the sampler's. `null` turns that correction off."""
     minibatches: PositiveInt = 1
+    """Updates that a rollout's answers are cut into, in order."""
     epochs: PositiveInt = 1
+    """Passes over them. One update without dropout needs no pass for the old log-probs."""
 
 
 class PolicyGradient(OnlineRecipe):

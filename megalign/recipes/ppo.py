@@ -17,9 +17,13 @@ Fraction = Annotated[float, Field(ge=0, le=1)]
 
 class PpoSettings(PolicyGradientSettings):
     gamma: Fraction = 1.0
+    """The discount. Advantages are GAE, with the reward on the answer's last token."""
     lam: Fraction = 0.95
+    """GAE's lambda."""
     whiten: bool = True
+    """Whiten the advantages over the step's tokens."""
     critic_warmup: NonNegativeInt = 0
+    """First steps in which only the critic learns."""
     critic: CriticSettings = CriticSettings()
 
 

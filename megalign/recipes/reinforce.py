@@ -11,6 +11,8 @@ from megalign.recipes.policy_gradient import PolicyGradient, PolicyGradientSetti
 
 class ReinforceSettings(PolicyGradientSettings):
     baseline: Literal["none", "batch_mean", "leave_one_out", "reinforce++"] = "leave_one_out"
+    """An advantage is the reward less the mean of the prompt's other answers (`leave_one_out`), less the `batch_mean`,
+    or less `none`. With `reinforce++`, it is a token's rewards to come, whitened over the step."""
 
 
 class Reinforce(PolicyGradient):

@@ -17,13 +17,20 @@ if TYPE_CHECKING:
 
 class RankingSettings(Settings):
     pooling: Pooling = "last"
+    """The head reads the `last` token that is not the config's pad token, as `transformers` does, or the `mean` of all
+    the sample's tokens."""
     margin: NonNegativeFloat = 0.0
+    """By how much the better answer's score should lead."""
     margin_scale: NonNegativeFloat = 1.0
+    """Adds this x the row's own `margin`, if it has one."""
     centring: NonNegativeFloat = 0.0
+    """Adds this x (better + worse)² to the loss, which keeps scores near 0."""
 
 
 class RewardSettings(RankingSettings):
     loss: Literal["ranking", "regression"] = "ranking"
+    """`ranking` is Bradley-Terry: -log sigmoid(better - worse - margin), as a mean over a row's pairs that are not
+    tied, and then over rows. `regression` is the mean squared error of the step's answers."""
 
     @model_validator(mode="after")
     def _suit_the_loss(self) -> Self:

@@ -22,7 +22,9 @@ if TYPE_CHECKING:
 
 class ToolRewardSettings(TracingSettings, TraceSettings, RankingSettings):
     ranking_weight: NonNegativeFloat = 0.5
+    """Of the ranking loss: as in Themis's code, though its paper has 1."""
     lm_weight: NonNegativeFloat = 1.0
+    """Of the traces' mean negative log-probability."""
 
 
 class ToolReward(Recipe):

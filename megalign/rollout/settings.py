@@ -48,23 +48,32 @@ class Patience(Settings):
     """With a server."""
 
     timeout: Annotated[float, Field(gt=0, le=86400)] = 600.0
+    """Seconds of a server's silence after which a call has failed."""
     retries: Retries = RETRIES
+    """Tries after a server's failure. Pauses double from 0.5 s to 30 s, so 10 wait 2.5 minutes for one that is down."""
 
 
 class Sampling(Settings):
     """All that decides how tokens are drawn. A temperature of 0 takes the likeliest."""
 
     samples: PositiveInt = 1
+    """Answers to a prompt."""
     max_new_tokens: PositiveInt = 256
+    """The most tokens in an answer."""
     temperature: NonNegativeFloat = 1.0
     top_p: TopP = 1.0
+    """Sample only from the likeliest tokens that have this much probability together."""
 
 
 class ToolSettings(Settings):
     tools: Annotated[tuple[str, ...], comma_separated] = ()
+    """For answers of several turns: a list, or names with commas. See docs/tools.md."""
     tool_rounds: PositiveInt = 3
+    """How many times one answer gets results from tools."""
     tool_timeout: Annotated[float, Field(gt=0, le=MAX_REWARD_SECONDS)] = 10.0
+    """Seconds for one call of a tool."""
     tool_workers: Annotated[int, Field(ge=1, le=256)] = 1
+    """Processes for tools on each rank."""
 
     @field_validator("tools")
     @classmethod
@@ -79,33 +88,52 @@ class TracingSettings(ToolSettings):
     """Of a tool-augmented reward model that writes its own trace."""
 
     tools: Annotated[tuple[str, ...], comma_separated] = SIMPLE_TOOLS
+    """What a tool-augmented reward model may call: a list, or names with commas. See docs/tools.md."""
     trace_tokens: PositiveInt = 512
+    """The most tokens in a generated trace, observations included."""
 
 
 class SamplingChanges(Settings):
     samples: PositiveInt | None = None
+    """Answers to a held-out prompt. By default, as in training."""
     max_new_tokens: PositiveInt | None = None
+    """By default, as in training."""
     temperature: NonNegativeFloat | None = None
+    """0 takes the likeliest token. By default, as in training."""
     top_p: TopP | None = None
+    """By default, as in training."""
 
 
 class Evaluation(SamplingChanges):
     passing: float = 1.0
-    """The least reward of an answer that counts as right."""
+    """The least reward of an answer that passes."""
     sets: dict[str, SamplingChanges] = {}
+    """Sampling keys for `data.eval.NAME` alone."""
 
 
 class RolloutSettings(Patience, Sampling, ToolSettings):
     engine: Literal["hf", "triton", "vllm", "sglang"] = "hf"
+    """`hf` is `transformers` inside the training processes; `triton`, `vllm` and `sglang` are servers. See
+    docs/workers.md#generation."""
     urls: Annotated[tuple[Url, ...], comma_separated] = ()
+    """The servers, as a list or with commas."""
     folder: str | None = Field(default=None, min_length=1)
+    """Where vLLM or SGLang read new weights: by default, `output`. See docs/workers.md#vllm-and-sglang."""
     max_staleness: Annotated[int, Field(ge=0, le=16)] = 0
+    """How many steps generation may run ahead; at most 16. See docs/workers.md#asynchronous-rollouts."""
     temperature: PositiveFloat = 1.0
+    """Of sampling. The trainer's log-probs, entropy and KL are at this temperature too."""
     batch_size: PositiveInt = 256
+    """Answers that a rank generates at once. It sets the memory of keys and values."""
     truncated: Literal["keep", "mask", "penalise"] = "keep"
+    """For an answer that reaches the limit: `keep` it; `penalise` lowers its reward; `mask` leaves it out of the loss
+    and its denominators, though its reward still counts in a baseline."""
     truncation_penalty: NonNegativeFloat = 1.0
+    """What `penalise` takes off."""
     max_gap: PositiveFloat | None = None
+    """The limit of `logprob_gap`: by default, 1e-3 in fp32, 0.2 in bf16 and 0.5 in fp8. See docs/online.md#the-gap."""
     save_every: NonNegativeInt = 1
+    """Steps between saved rollouts. 0 saves none."""
     eval: Evaluation = Evaluation()
 
     @model_validator(mode="after")
@@ -130,15 +158,27 @@ class RolloutSettings(Patience, Sampling, ToolSettings):
 
 class Reward(TracingSettings):
     source: str = Field(min_length=1)
+    """`math`, `file.py:function`, a classifier's hub name or folder, or a worker's URL."""
     name: str | None = Field(None, min_length=1)
+    """Its name in metrics and messages: by default, the end of the source, or `worker`."""
     weight: float = 1.0
+    """Multiplies its score."""
     label: str | None = None
+    """Of a classifier with several labels: the one whose probability is the score."""
     reads: Literal["completion", "both"] | None = None
+    """What a classifier reads: by default, `both` prompt and completion for a one-score model, and else the
+    `completion`."""
     column: str | None = None
+    """The field in which `math` finds the right answer: by default, `answer`."""
     timeout: Annotated[float, Field(gt=0, le=MAX_REWARD_SECONDS)] = 120.0
+    """Seconds for one prompt's answers; at most 1,200."""
     workers: Annotated[int, Field(ge=1, le=256)] = 1
+    """Processes on each rank for `math` or a function. Above 1, also a rank's requests under way at a worker, which are
+    otherwise 16."""
     retries: Retries = RETRIES
+    """Tries after a worker's failure, with the pauses of `rollout.retries`."""
     on_error: Literal["stop", "skip"] = "stop"
+    """`stop` the run, or `skip` the prompt. See docs/rewards.md#failures."""
 
     @model_validator(mode="before")
     @classmethod

@@ -33,12 +33,19 @@ KEYS = {
 
 class Serve(Settings):
     host: str = Field("127.0.0.1", min_length=1)
+    """An IPv4 address or a name. Any but loopback needs a token. See docs/workers.md#the-token."""
     port: Annotated[int, Field(ge=0, le=65535)] | None = None
+    """By default, 5555 for `reward`, 5556 for `critic` and 5557 for `policy`. 0 takes a free one."""
     require_token: bool = True
+    """False lets anyone in."""
     delay_ms: Annotated[float, Field(ge=0, le=60_000)] = 2.0
+    """How long a request may wait for others to join its batch."""
     preferred_sizes: Annotated[tuple[PositiveInt, ...], comma_separated] = ()
+    """Counts of rows at which a batch leaves without waiting."""
     max_rows: Annotated[int, Field(ge=1, lt=2**31)] = 16384
+    """In a request, and in a batch."""
     max_tokens: PositiveInt = 2**26
+    """In a request, padding included; for a policy, in its answers too."""
 
     @model_validator(mode="after")
     def _sizes_are_allowed(self) -> Self:
@@ -49,8 +56,11 @@ class Serve(Settings):
 
 class ServedCritic(Settings):
     layers: PositiveInt | None = None
+    """Keep only the model's first so many."""
     clip: PositiveFloat = 0.2
+    """As `ppo.critic.clip`."""
     reward: str | None = Field(None, min_length=1)
+    """A reward model with the critic's tokenizer. The worker then is a reward worker too."""
 
 
 @dataclass(frozen=True)

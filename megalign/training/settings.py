@@ -21,7 +21,7 @@ from megalign.recipes.critic import CriticSettings
 from megalign.recipes.online import OnlineRecipe
 from megalign.recipes.recipe import Recipe, Wants
 from megalign.rollout.settings import Reward, RolloutSettings
-from megalign.settings import Settings, one_or_many
+from megalign.settings import Duration, Settings, one_or_many
 from megalign.training.log_settings import Log
 from megalign.training.placement import Slurm, Workers
 from megalign.training.watch_settings import Watch
@@ -29,60 +29,83 @@ from megalign.training.watch_settings import Watch
 
 class Train(Settings):
     steps: PositiveInt | None = None
-    """Outranks `epochs`."""
+    """How many to take. Outranks `train.epochs`."""
     epochs: PositiveFloat = 1.0
+    """Passes over the data. May be a fraction."""
     batch_size: PositiveInt = 32
+    """Rows a step over all ranks, any number. An epoch's last batch may be short."""
     microbatch_tokens: PositiveInt = MICROBATCH_TOKENS
+    """Tokens in one pass: it sets activation memory, never the result. A longer row gets a pass of its own."""
     share_prefixes: bool = True
+    """Compute a common prefix once."""
     recompute: bool = False
+    """Keep only each layer's input, and recompute the rest in the backward pass."""
     eval_every: PositiveInt | None = None
+    """Steps between evaluations. With `data.eval`, there is always one before the first step and one after the last."""
     skip_non_finite: NonNegativeInt = 0
-    time_limit: PositiveFloat | None = None
-    """In seconds."""
-
-    @field_validator("time_limit", mode="before")
-    @classmethod
-    def _seconds(cls, value: Any) -> Any:
-        if not isinstance(value, str):
-            return value
-        if found := re.fullmatch(r"(\d+(?:\.\d+)?)\s*([smhd]?)", value.strip().lower()):
-            return float(found[1]) * {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}[found[2]]
-        if found := re.fullmatch(r"(?:(?:(\d+)-)?(\d+):)?(\d+):(\d\d)", value.strip()):
-            return sum(int(part or 0) * unit for part, unit in zip(found.groups(), (86400, 3600, 60, 1), strict=True))
-        raise ValueError("give seconds, or a time such as 90m, 3.5h or 03:30:00")
+    """How many steps of the whole run may be skipped for a loss or gradient that is not finite. One more ends it."""
+    time_limit: Duration | None = None
+    """Save and stop before this much time has passed: seconds, `90m`, `3.5h`, or `[[D-]HH:]MM:SS`. See
+    docs/checkpoints.md#stopping."""
 
 
 class Checkpoints(Settings):
     every: PositiveInt | None = None
-    """In steps. Without it, a run saves by the clock."""
+    """Steps between checkpoints. By default a run saves every 30 minutes. There is also one after the last step."""
     keep: NonNegativeInt = 2
+    """How many of the newest stay. With 0, one stays until the run has finished, and the last step is not saved."""
     best: str | None = Field(default=None, min_length=1)
+    """An evaluation metric, such as `eval/loss`, whose best step is kept too."""
     start_from: str | None = Field(default=None, min_length=1)
+    """Another run, or a checkpoint, to fork."""
 
 
 class Run(Settings):
     method: str
+    """`sft`, `dpo`, `kto`, `reward`, `tool_reward`, `distill`, `reinforce`, `grpo`, `ppo`, `iterative_dpo`, or
+    `file.py:Name` for your own. See docs/methods.md."""
     model: str = Field(min_length=1)
+    """A hub name or a folder. See docs/models.md."""
     output: str | None = Field(None, min_length=1)
+    """The run folder, which `train` needs."""
     reference: str | None = Field(None, min_length=1)
+    """The frozen model of DPO, of KTO or of a KL term: by default, the starting weights. It must have the model's
+    architecture and sizes."""
     seed: NonNegativeInt = 0
+    """Orders the rows, picks a held-out fraction, and seeds sampling, the first weights of LoRA and of a reward's head,
+    and dropout. Nothing else is random."""
     precision: Precision = "auto"
+    """`fp32`, `bf16` or `fp8`; `auto` is bf16 on CUDA and fp32 on CPU. bf16 keeps fp32 master weights and gradient
+    sums. For `fp8`, see docs/parallelism.md#kernels."""
     trust_remote_code: bool = False
+    """Let the checkpoint's tokenizer run its own code."""
     data: Data
+    """See docs/data.md."""
     train: Train = Train()
     optim: ScheduledOptim = ScheduledOptim()
+    """AdamW, and its schedule."""
     parallel: Parallel = Parallel()
+    """See docs/parallelism.md."""
     checkpoint: Checkpoints = Checkpoints()
+    """See docs/checkpoints.md."""
     lora: Lora = Lora()
+    """See docs/lora.md."""
     moe: Moe = Moe()
     kernels: Kernels = Kernels()
+    """See docs/parallelism.md#kernels."""
     quantize: Quantize = Quantize()
+    """See docs/quantization.md."""
     log: Log = Log()
+    """See docs/monitoring.md."""
     watch: Watch = Watch()
     slurm: Slurm = Slurm()
+    """See docs/clusters.md."""
     workers: Workers = Workers()
+    """See docs/clusters.md."""
     rollout: RolloutSettings = RolloutSettings()
+    """For a method that generates answers. See docs/online.md#sampling."""
     rewards: Annotated[tuple[Reward, ...], one_or_many(str, dict)] = ()
+    """One source, or a list whose weighted scores are added. See docs/rewards.md."""
     recipe: SerializeAsAny[Settings] = Settings()
     """The method's own section. Users write it under the method's name."""
 
