@@ -8,15 +8,22 @@ from megalign.errors import first_line
 
 def doctor() -> None:
     """Show versions, devices, the kernels in use and what is missing. Exits 1 if training cannot run."""
-    from megalign.platform.packages import REQUIRED, versions
+    from megalign.platform.packages import REQUIRED, NoBridgeError, require_bridge, versions
 
     _show("python", platform.python_version())
     for name, version in versions().items():
         _show(name, version or ("MISSING" if name in REQUIRED else "not installed (optional)"))
     try:
+        require_bridge()
         _show_platform()
+    except NoBridgeError as error:
+        _show("problem", str(error))
+        raise typer.Exit(1) from error
     except Exception as error:
-        _show("problem", f"{type(error).__name__}: {first_line(error)}; `make setup` installs versions that work")
+        _show(
+            "problem",
+            f"{type(error).__name__}: {first_line(error)}; a checkout's constraints.txt has versions that work",
+        )
         raise typer.Exit(1) from error
     _show("status", "ready")
 

@@ -3,15 +3,33 @@ from typing import Annotated
 
 import typer
 
+from megalign.errors import UserError
+
 
 def export(
     source: Annotated[str, typer.Argument(metavar="RUN|CHECKPOINT", help="Of a run, its newest checkpoint is taken.")],
     folder: Annotated[Path, typer.Argument(metavar="FOLDER", help="A new or empty folder.")],
     adapter: Annotated[bool, typer.Option("--adapter", help="Write LoRA's adapter for peft, unmerged.")] = False,
     model: Annotated[str | None, typer.Option(help="Where LoRA's base model is now, if it has moved.")] = None,
+    quantize: Annotated[
+        str | None, typer.Option(metavar="fp8|int8|int8_weights|nvfp4", help="Write ModelOpt's quantised format.")
+    ] = None,
+    data: Annotated[str | None, typer.Option(help="Rows to calibrate and measure on. By default the run's.")] = None,
+    rows: Annotated[int | None, typer.Option(min=1, help="How many of them. By default quantize.rows.")] = None,
 ) -> None:
     """Write a checkpoint as a Hugging Face model, in one process."""
+    from megalign.bridge.quantize_settings import format_named
+
+    if (data or rows) and not quantize:
+        raise UserError("--data and --rows are for --quantize")
+    if adapter and quantize:
+        raise UserError("--quantize writes a whole model, so it cannot go with --adapter")
+    format = format_named(quantize) if quantize else None
+
     from megalign.training import export as exporting
 
-    saved = exporting.export(source, folder.expanduser(), adapter, model)
-    print(f"exported step {saved.index.progress.step} to {folder}")
+    if format:
+        print(exporting.export_quantized(source, folder.expanduser(), format, model, data, rows))
+    else:
+        saved = exporting.export(source, folder.expanduser(), adapter, model)
+        print(f"exported step {saved.index.progress.step} to {folder}")

@@ -13,6 +13,7 @@ from megalign.cli.doctor import doctor
 from megalign.cli.export import export
 from megalign.cli.inspect import inspect
 from megalign.cli.plan import plan
+from megalign.cli.recipes import recipes
 from megalign.cli.report import report
 from megalign.cli.score import score
 from megalign.cli.serve import serve
@@ -23,7 +24,7 @@ from megalign.errors import MegalignError
 from megalign.platform.memory import use_huge_pages
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (train, verify, inspect, plan, submit, score, serve, export, report, doctor):
+for command in (train, verify, inspect, plan, submit, score, serve, export, report, recipes, doctor):
     app.command()(command)
 
 

@@ -3,6 +3,7 @@ import sys
 from megalign.cli.arguments import Overrides
 from megalign.errors import UserError
 from megalign.platform import signals
+from megalign.platform.packages import require_bridge
 
 
 def score(overrides: Overrides = None) -> None:
@@ -12,6 +13,7 @@ def score(overrides: Overrides = None) -> None:
     run = load_run("tool_reward", overrides or [], needs_data=False)
     if not isinstance(run.data.eval, str) or not run.output:
         raise UserError("score needs model=NAME data.eval=FILE output=FILE")
+    require_bridge()
 
     from megalign.platform import ranks
     from megalign.training import score as scoring

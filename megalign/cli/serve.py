@@ -3,6 +3,7 @@ from typing import Annotated
 import typer
 
 from megalign.cli.arguments import Overrides
+from megalign.platform.packages import require_bridge
 
 
 def serve(kind: Annotated[str, typer.Argument(metavar="reward|critic|policy")], overrides: Overrides = None) -> None:
@@ -10,6 +11,7 @@ def serve(kind: Annotated[str, typer.Argument(metavar="reward|critic|policy")], 
     from megalign.serving.settings import load_worker
 
     settings = load_worker(kind, overrides or [])
+    require_bridge()
 
     from megalign.serving import start
 

@@ -4,6 +4,7 @@ import time
 
 from megalign.cli.arguments import Overrides, Source
 from megalign.platform import signals
+from megalign.platform.packages import require_bridge
 
 
 def train(source: Source, overrides: Overrides = None) -> None:
@@ -13,6 +14,7 @@ def train(source: Source, overrides: Overrides = None) -> None:
     from megalign.training.config import load_run
 
     run = load_run(source, overrides or [])
+    require_bridge()
     # One of a launcher's ranks cannot leave alone: it has to go on until it can tell the others.
     with signals.listening() if "RANK" in os.environ else signals.listening(_leave):
         from megalign.training import start

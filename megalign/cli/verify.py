@@ -3,6 +3,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from megalign.cli.arguments import Overrides, Source
+from megalign.platform.packages import require_bridge
 
 if TYPE_CHECKING:
     from megalign.training.verify import Verdict
@@ -22,6 +23,7 @@ def verify(
     from megalign.training.config import load_run
 
     run = load_run(source, overrides or [])
+    require_bridge()
 
     from megalign.platform import ranks
     from megalign.training import verify as verification

@@ -6,6 +6,9 @@ import warnings
 
 from megalign.platform import cpu, lora, optional
 from megalign.platform.device import CUDA
+from megalign.platform.packages import require_bridge
+
+require_bridge()
 
 # Both packages warn of every optional kernel that is absent; `megalign doctor` says that once.
 with warnings.catch_warnings(action="ignore"):

@@ -108,7 +108,8 @@ def _read_file(source: str) -> dict[str, Any]:
         with path.open("rb") as file:
             content = file.read(MAX_FILE_BYTES + 1)
     except OSError as error:
-        raise UserError(f"cannot read {source}: {error.strerror}") from error
+        hint = "; `megalign recipes` copies the built-in ones here" * (path.parts[:1] == ("recipes",))
+        raise UserError(f"cannot read {source}: {error.strerror}{hint}") from error
     if len(content) > MAX_FILE_BYTES:
         raise UserError(f"{source} is over {MAX_FILE_BYTES:,} bytes: it is not a file of settings")
     document = _parse_yaml(content, source)
