@@ -1,4 +1,4 @@
-# KTO on 48 made-up pairs, each read as a desirable answer and an undesirable one: see docs/offline.md.
+# KTO on 48 model-written pairs, each read as a desirable answer and an undesirable one: see docs/offline.md.
 method: kto
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 data: {train: recipes/dates.jsonl, eval: 0.25}

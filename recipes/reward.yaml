@@ -1,4 +1,4 @@
-# A Bradley-Terry reward model on 48 made-up pairs: see docs/offline.md.
+# A Bradley-Terry reward model on 48 model-written pairs: see docs/offline.md.
 method: reward
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 data: {train: recipes/dates.jsonl, eval: 0.25}

@@ -1,4 +1,4 @@
-# A reward model that checks answers with the calendar tool, on 48 made-up pairs: see docs/tools.md.
+# A reward model that checks answers with the calendar tool, on 48 model-written pairs: see docs/tools.md.
 method: tool_reward
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 data: {train: recipes/dates.jsonl, eval: 0.1}
