@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Any
 
-from pydantic import PositiveFloat, BaseModel, BeforeValidator, ConfigDict
+from pydantic import BaseModel, BeforeValidator, ConfigDict, PositiveFloat
 
 
 class Settings(BaseModel):

@@ -1,0 +1,68 @@
+import re
+from pathlib import Path
+
+import pytest
+from transformers import AutoConfig
+
+from benchmarks.plans import MODELS
+from megalign import UserError
+from megalign.bridge.architecture import read_architecture
+from megalign.cli.recipes import recipes
+from megalign.recipes import RECIPES
+from megalign.training.config import load_run
+from megalign.training.plan import Cluster, Search
+
+FOLDER = Path(__file__).parents[1] / "recipes"
+QWEN3 = {"model_type": "qwen3", "vocab_size": 151936, "head_dim": 128}
+SHAPES = {
+    "meta-llama/Llama-3.1-8B-Instruct": MODELS["Llama 3.1 8B"],
+    "meta-llama/Llama-3.1-70B-Instruct": MODELS["Llama 3.1 70B"],
+    "Qwen/Qwen3-0.6B": QWEN3
+    | {"hidden_size": 1024, "intermediate_size": 3072, "num_hidden_layers": 28, "tie_word_embeddings": True}
+    | {"num_attention_heads": 16, "num_key_value_heads": 8},
+    "Qwen/Qwen3-30B-A3B": MODELS["Qwen3-235B-A22B"]
+    | {"hidden_size": 2048, "moe_intermediate_size": 768, "num_hidden_layers": 48, "num_attention_heads": 32},
+}
+
+
+@pytest.fixture(autouse=True)
+def no_checkout(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def test_every_method_has_a_recipe_that_loads_from_the_copy_with_its_data():
+    with pytest.raises(UserError, match="`megalign recipes` copies"):
+        load_run("recipes/dpo.yaml")
+    recipes()
+    runs = {path.stem: load_run(str(path)) for path in Path("recipes").glob("*.yaml")}
+    assert {name: run.method for name, run in runs.items()} == {"demo": "sft"} | {name: name for name in RECIPES}
+    for run in runs.values():
+        assert all(Path(rows).is_file() for rows in (run.data.train, run.data.eval) if isinstance(rows, str))
+    assert {path.relative_to("recipes") for path in Path("recipes").rglob("*")} == {
+        path.relative_to(FOLDER) for path in FOLDER.rglob("*")
+    }
+
+
+def test_copying_again_keeps_an_edited_recipe():
+    recipes()
+    Path("recipes/dpo.yaml").write_text("mine")
+    recipes()
+    assert Path("recipes/dpo.yaml").read_text() == "mine"
+
+
+def test_a_file_in_the_way_of_the_copy_is_named():
+    Path("recipes").write_text("mine")
+    with pytest.raises(UserError, match="cannot write recipes/"):
+        recipes()
+
+
+@pytest.mark.parametrize("path", sorted(FOLDER.glob("cluster/*.yaml")), ids=lambda path: path.stem)
+def test_a_cluster_recipe_fits_the_nodes_of_its_command_as_it_stands(path):
+    nodes = re.match(rf"# megalign submit recipes/cluster/{path.name} --nodes (\d+) ", path.read_text())
+    run, gpus = load_run(str(path)), 8 * int(nodes[1])
+    # The search would vary each key that the file leaves to its default.
+    fixed = [f"parallel.{key}={getattr(run.parallel, key)}" for key in ("tp", "pp", "vpp", "cp", "ep")]
+    run = load_run(str(path), [*fixed, f"train.recompute={run.train.recompute}", f"optim.offload={run.optim.offload}"])
+    search = Search(run, read_architecture(AutoConfig.for_model(**SHAPES[run.model])), Cluster(gpus, 80 * 2**30, 8))
+    (cost,) = search.costs()
+    assert search.fitting([cost], 1)
