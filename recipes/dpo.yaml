@@ -5,3 +5,4 @@ data: {train: recipes/pairs.jsonl, eval: 0.25}
 train: {batch_size: 4}
 optim: {lr: 5e-6}
 dpo: {beta: 0.1}
+checkpoint: {best: eval/loss}

@@ -19,7 +19,7 @@ from megalign.rollout.endpoint import Endpoint, Unavailable
 from megalign.rollout.settings import Sampling
 from megalign.rollout.triton_client import call, describe, infer
 from megalign.rollout.wire import Generate, flat_tokens
-from megalign.serving.settings import KEYS, Serve, ServedCritic, load_worker
+from megalign.serving.settings import KEYS, load_worker
 from megalign.serving.start import serve
 from tests import reference
 from tests.online import online_run
@@ -185,8 +185,7 @@ def test_a_runs_keys_for_workers_are_checked_at_once(reason, arguments):
     assert SECRET not in str(error.value)
 
 
-def test_the_manual_has_every_key_of_a_worker():
+def test_the_manual_says_which_of_a_runs_keys_a_worker_takes():
     page = (ROOT / "docs" / "workers.md").read_text()
-    keys = [f"{name}.{key}" for name, kind in [("serve", Serve), ("critic", ServedCritic)] for key in kind.model_fields]
-    keys += [key for own in KEYS.values() for key in own if not key.startswith(("serve.", "critic.", "optim."))]
+    keys = [key for own in KEYS.values() for key in own if not key.startswith(("serve.", "critic.", "optim."))]
     assert [key for key in keys if f"`{key}`" not in page] == []

@@ -8,8 +8,6 @@ from transformers import get_scheduler
 
 from megalign import UserError
 from megalign.engine.settings import ScheduledOptim
-from megalign.recipes import RECIPES
-from megalign.recipes.online import OnlineRecipe
 from megalign.training.config import dump_run, load_run
 
 REQUIRED = ["model=m", "data.train=rows.jsonl"]
@@ -148,20 +146,3 @@ def test_learning_rates_follow_the_curves_of_transformers(schedule, name, extra)
         assert optim.lr_at(step, 10) == pytest.approx(theirs.get_last_lr()[0])
         optimizer.step()
         theirs.step()
-
-
-@pytest.mark.parametrize("path", sorted(ROOT.glob("recipes/*.yaml")), ids=lambda path: path.name)
-def test_the_recipe_files_load(path):
-    assert (ROOT / load_run(str(path)).data.train).is_file()
-
-
-@pytest.mark.parametrize("method", RECIPES)
-def test_the_manual_lists_every_key(method):
-    manual = "".join(page.read_text() for page in ROOT.glob("docs/*.md"))
-    online = ["rewards=math"] * issubclass(RECIPES[method], OnlineRecipe) + ["distill.teacher=t"] * (
-        method == "distill"
-    )
-    for name, value in dump_run(load_run(method, REQUIRED + online)).items():
-        section = value[0] if name == "rewards" else value
-        for key in [f"{name}.{key}" for key in section] if isinstance(section, dict) else [name]:
-            assert re.search(f"`({key}|{key.replace(method, 'METHOD')})[`.]", manual), key

@@ -1,0 +1,60 @@
+import re
+from pathlib import Path
+
+import pytest
+
+from megalign.recipes import RECIPES
+from megalign.serving.settings import Serve, ServedCritic
+from megalign.settings import Settings
+from megalign.training.keys import dotted, fields_of
+from megalign.training.settings import Run
+from scripts import settings_page
+
+ROOT = Path(__file__).parents[1]
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+
+
+class Documented(Settings):
+    rate: float = 1e-6
+    """Either a | b,
+    see docs/data.md#the-cache."""
+
+
+class Undocumented(Documented):
+    size: int = 1
+
+
+def test_the_page_of_settings_is_current_and_has_every_key():
+    page = settings_page.PAGE.read_text(encoding="utf-8")
+    assert page == settings_page.page(), "run `make docs`"
+    sections = fields_of(Run) | {name: recipe.section for name, recipe in RECIPES.items()}
+    keys = dotted(sections | {"serve": Serve, "critic": ServedCritic})
+    assert [key for key in keys if not re.search(rf"^\| .*`{key}[`.]", page, re.MULTILINE)] == []
+
+
+def test_a_field_becomes_a_row_and_one_without_a_description_is_refused():
+    row = settings_page.Tables().table("own", Documented).splitlines()[-1]
+    assert row == r"| `own.rate` | `1e-6` | Either a \| b, see [the cache](data.md#the-cache). |"
+    with pytest.raises(ValueError, match=r"own\.size has no description"):
+        settings_page.Tables().table("own", Undocumented)
+
+
+def prose(page):
+    return re.sub(r"```.*?```", "", page.read_text(encoding="utf-8"), flags=re.DOTALL)
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_every_link_leads_to_a_file_and_a_heading_and_the_readme_lists_every_page():
+    broken = []
+    for page in PAGES:
+        for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose(page)):
+            target = page.parent / file if file else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append(f"{page.name}: {file}#{anchor}")
+    assert broken == []
+    readme = prose(ROOT / "README.md")
+    assert [page.name for page in ROOT.glob("docs/*.md") if f"(docs/{page.name})" not in readme] == []
