@@ -96,12 +96,14 @@ class Tables:
 
     def __init__(self) -> None:
         self.first: dict[tuple[type, str], str] = {}
+        self.sections: dict[type, str] = {}
 
     def table(self, prefix: str, kind: type[Settings], names: list[str] | None = None) -> str:
         rows = (f"| {keys} | {default} | {meaning} |\n" for keys, default, meaning in self._rows(prefix, kind, names))
         return "| key | default | meaning |\n|---|---|---|\n" + "".join(rows)
 
     def _rows(self, prefix: str, kind: type[Settings], names: list[str] | None) -> Iterator[tuple[str, str, str]]:
+        self.sections.setdefault(kind, prefix)
         repeated, below = defaultdict(list), []
         for name in names or _own_first(kind):
             field, key, meaning = kind.model_fields[name], f"{prefix}.{name}".lstrip("."), _meaning(kind, name)
@@ -114,11 +116,18 @@ class Tables:
             else:
                 yield f"`{key}`", _default(key, field), meaning
         for first, keys in repeated.items():
-            yield ", ".join(keys), "", f"As under [`{first}`](#{first.partition('.')[0]})."
+            yield ", ".join(keys), "", f"As under {_link(first)}."
         for key, inner, meaning in below:
+            if inner in self.sections:
+                yield f"`{key}.*`", "", f"{meaning} It has the keys of {_link(self.sections[inner])}.".lstrip()
+                continue
             if meaning:
-                yield f"`{key}`", "", meaning
+                yield f"`{key}.*`", "", meaning
             yield from self._rows(key, inner, None)
+
+
+def _link(prefix: str) -> str:
+    return f"[`{prefix}`](#{prefix.partition('.')[0]})"
 
 
 def _own_first(kind: type[Settings]) -> list[str]:

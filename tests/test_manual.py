@@ -1,4 +1,5 @@
 import re
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 import pytest
@@ -29,7 +30,11 @@ def test_the_page_of_settings_is_current_and_has_every_key():
     assert page == settings_page.page(), "run `make docs`"
     sections = fields_of(Run) | {name: recipe.section for name, recipe in RECIPES.items()}
     keys = dotted(sections | {"serve": Serve, "critic": ServedCritic})
-    assert [key for key in keys if not re.search(rf"^\| .*`{key}[`.]", page, re.MULTILINE)] == []
+    rows = [line.split("|") for line in page.partition(settings_page.MARK)[2].splitlines() if line.startswith("| `")]
+    listed = [key for row in rows for key in re.findall("`(.*?)`", row[1]) if "*" not in key or "the keys of" in row[3]]
+    assert [
+        key for key in keys if not any(fnmatchcase(key, each) or each.startswith(f"{key}.") for each in listed)
+    ] == []
 
 
 def test_a_field_becomes_a_row_and_one_without_a_description_is_refused():
