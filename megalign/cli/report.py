@@ -1,2 +1,18 @@
-def report() -> None:
-    raise NotImplementedError
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+
+def report(
+    runs: Annotated[list[Path], typer.Argument(metavar="RUN [RUN ...]", help="A run's folder. Several are overlaid.")],
+    output: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="By default report.html in the first run's folder.")
+    ] = None,
+) -> None:
+    """Write one HTML page: curves, where time went, settings, and the best and worst rollouts."""
+    from megalign.training.report import write_report
+
+    page = (output or runs[0] / "report.html").expanduser()
+    write_report([run.expanduser() for run in runs], page)
+    print(f"wrote {page}")

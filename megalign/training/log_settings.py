@@ -2,18 +2,25 @@
 
 from typing import Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from megalign.settings import Settings
 
 
 class Wandb(Settings):
-    project: str | None = Field(default=None, pattern=r"^[^/\\#?%:]{1,128}$")
+    project: str | None = Field(default=None, min_length=1, max_length=128)
     """Turns Weights & Biases on, and names the project that the run goes to. It needs the `wandb` package."""
     name: str | None = None
     """The run's name there. By default it is the name of the `output` folder."""
     entity: str | None = None
     """The user or team that owns the project. By default it is that of your account."""
+
+    @field_validator("project")
+    @classmethod
+    def _is_a_name(cls, project: str | None) -> str | None:
+        if project and set(project) & set("/\\#?%:"):
+            raise ValueError("W&B allows none of / \\ # ? % : in it, and a team goes in log.wandb.entity")
+        return project
 
     @model_validator(mode="after")
     def _has_a_project(self) -> Self:

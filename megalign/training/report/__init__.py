@@ -1,8 +1,5 @@
-"""One self-contained HTML page about one run or several."""
+"""One self-contained HTML page about one run or several. It reads the run folders as data, and needs no torch."""
 
-from collections.abc import Sequence
-from pathlib import Path
+from megalign.training.report.page import write_report
 
-
-def write_report(runs: Sequence[Path], page: Path) -> None:
-    pass
+__all__ = ["write_report"]
