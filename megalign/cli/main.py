@@ -21,6 +21,7 @@ from megalign.cli.submit import submit
 from megalign.cli.train import train
 from megalign.cli.verify import verify
 from megalign.errors import MegalignError
+from megalign.platform import slurm
 from megalign.platform.memory import use_huge_pages
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -43,6 +44,7 @@ def _options(
 
 def main() -> None:
     use_huge_pages()
+    slurm.adopt()
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A batch job's locale may be ASCII, and a path need not be.
         sys.stdout.reconfigure(errors="backslashreplace")

@@ -32,6 +32,18 @@ def absence(package: str) -> str | None:
     return None if find_spec(MODULES[package]) else f"{TITLES[package]} is not installed"
 
 
+def check_wishes(
+    precision: str, transformer_engine: bool | Literal["auto"], apex: bool | Literal["auto"], gpus: bool
+) -> None:
+    """For a run on other machines, of which only that is known: whether it has `gpus`."""
+    if precision == "fp8" and not transformer_engine:
+        raise UserError("precision=fp8 runs on Transformer Engine: kernels.transformer_engine is false")
+    wishes = {"precision=fp8": precision == "fp8", "kernels.transformer_engine=true": transformer_engine is True}
+    for wish, made in (wishes | {"kernels.apex=true": apex is True}).items():
+        if made and not gpus:
+            raise UserError(f"{wish} needs a GPU, and the job asks for none")
+
+
 def choose_kernels(
     precision: str, transformer_engine: bool | Literal["auto"] = "auto", apex: bool | Literal["auto"] = "auto"
 ) -> KernelChoice:

@@ -23,6 +23,8 @@ from megalign.platform import ranks, signals
 from megalign.platform.device import CUDA
 from megalign.platform.pool import die_with_parent
 
+LINGER_SECONDS = 5
+
 
 def run_on_ranks[T](count: int, work: Callable[..., T], *args: Any) -> T:
     """Call `work(*args)` on `count` ranks. A process that is a rank already, or is the only one, does it itself."""
@@ -115,6 +117,7 @@ def _be_rank(environment: dict[str, str], parent: Connection, work: Callable[...
 
 def fail_together(message: str, status: int) -> NoReturn:
     """Exit a rank that another launcher started. Only the first rank to fail prints its message."""
+    store = None
     try:
         store = ranks.store()
         first = store.add("failures", 1) == 1
@@ -122,12 +125,20 @@ def fail_together(message: str, status: int) -> NoReturn:
             # torchrun ends every worker when one exits, so none may leave before the message is out.
             store.wait(["reported"])
     except (RuntimeError, ValueError):
+        # Under srun the store ends with rank 0, and this rank's traceback would bury the cause.
+        if store is not None and status == 1:
+            message = f"rank {ranks.rank()} stops, since it has lost rank 0"
         store, first = None, True
     try:
         if first:
             print(message, file=sys.stderr, flush=True)
             if store is not None:
                 store.set("reported", "")
+        if store is not None and ranks.rank() == 0 and "TORCHELASTIC_RUN_ID" not in os.environ:
+            # Its store has to tell the ranks that fail in the same way that they are not the first.
+            deadline = time.monotonic() + LINGER_SECONDS
+            while store.add("failures", 0) < ranks.world_size() and time.monotonic() < deadline:
+                time.sleep(0.1)
     finally:
         # A normal exit would wait for collectives that will never finish.
         os._exit(status)

@@ -13,7 +13,8 @@ import torch
 import torch.distributed as dist
 
 from megalign.errors import MegalignError, UserError
-from megalign.platform.device import BACKEND, CUDA
+from megalign.platform import slurm
+from megalign.platform.device import BACKEND, CUDA, gpu_count
 
 TIMEOUT = timedelta(minutes=30)
 POLL_SECONDS = 1.0
@@ -22,9 +23,11 @@ STORE_FILE = "MEGALIGN_STORE_FILE"
 
 _flags = itertools.count()
 
+slurm.adopt()
+
 
 def launched() -> bool:
-    """Whether a launcher (torchrun, or our own) has started this process as a rank."""
+    """Whether a launcher (torchrun, srun, or our own) has started this process as a rank."""
     return "RANK" in os.environ and "WORLD_SIZE" in os.environ
 
 
@@ -62,7 +65,8 @@ def connect() -> None:
     if dist.is_initialized():
         return
     if CUDA:
-        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
+        # srun may show each task its own GPU alone.
+        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) if gpu_count() > 1 else 0)
     if not launched() or STORE_FILE in os.environ:
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     dist.init_process_group(BACKEND, store=store(), rank=rank(), world_size=world_size(), timeout=TIMEOUT)

@@ -33,6 +33,13 @@ class _Loader(yaml.SafeLoader):
             seen.add(str(key.value))
         return super().construct_mapping(node, deep)
 
+    def construct_int_or_time(self, node: yaml.ScalarNode) -> int | str:
+        """YAML reads 4:00:00 as 14400, which `slurm.time` would take for minutes."""
+        return node.value if ":" in node.value else self.construct_yaml_int(node)
+
+
+_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_int_or_time)
+
 
 class _Unread(Settings):
     """The section of a user's method whose file has not been run."""
@@ -41,8 +48,17 @@ class _Unread(Settings):
 
 
 def load_run(source: str, overrides: Sequence[str] = (), needs_data: bool = True) -> Run:
+    return checked_run(read_given(source, overrides), needs_data)
+
+
+def read_given(source: str, overrides: Sequence[str]) -> dict[str, Any]:
+    """What the user has set, unchecked and without defaults."""
     given: dict[str, Any] = {"method": source} if source in RECIPES or is_named(source) else _read_file(source)
-    run = _parse(overridden(given, overrides))
+    return overridden(given, overrides)
+
+
+def checked_run(given: dict[str, Any], needs_data: bool = True) -> Run:
+    run = _parse(copy.deepcopy(given))
     check_run(run, needs_data)
     return run
 

@@ -8,7 +8,8 @@ from typing import Self
 
 from megalign.bridge.blueprint import Blueprint
 from megalign.bridge.checkpoint import Checkpoint
-from megalign.bridge.settings import Lora, Parallel
+from megalign.bridge.layout import check_blocks
+from megalign.bridge.settings import PLAIN_KERNELS, Lora, Parallel
 from megalign.data.dataset import Dataset
 from megalign.data.order import Order
 from megalign.data.prompts import prompts_of
@@ -72,16 +73,21 @@ class Job:
     teacher: Blueprint | None
 
     @classmethod
-    def prepare(cls, run: Run, layers: int | None = None) -> Self:
-        """`layers` cuts the models down to their first so many."""
+    def prepare(cls, run: Run, layers: int | None = None, count: int | None = None, weights: bool = True) -> Self:
+        """`layers` cuts the models down to their first so many.
+
+        For a job that is only checked here, `count` gives its ranks, and without `weights`, none are fetched.
+        """
 
         def cut(checkpoint: Checkpoint) -> Checkpoint:
             return checkpoint.cut(layers) if layers else checkpoint
 
-        count, start = count_ranks(run.parallel), _starting_model(run)
+        count, start = count or count_ranks(run.parallel), _starting_model(run)
         parallel, checkpoint = run.parallel.spread_over(count), cut(open_trained(run, start))
         run.moe.check(checkpoint.architecture.experts is not None)
-        blueprint = Blueprint(checkpoint, parallel, run.precision, run.train.recompute, run.lora, run.kernels, run.seed)
+        check_blocks(checkpoint.architecture, run.quantize.format, parallel.tp)
+        kernels = PLAIN_KERNELS if run.quantize.format else run.kernels
+        blueprint = Blueprint(checkpoint, parallel, run.precision, run.train.recompute, run.lora, kernels, run.seed)
         teacher = cut(Checkpoint.open(name, run.trust_remote_code)) if (name := run.wants.teacher) else None
         blueprint = replace(
             blueprint,
@@ -96,15 +102,16 @@ class Job:
             with closing(Toolbox(run.recipe)) as toolbox:
                 toolbox.schemas()
         critic = (
-            _critic(run, blueprint, cut(open_model(run, run.critic.model or run.model, scalar=True)))
+            _critic(run, blueprint, cut(open_model(run, run.critic.model or run.model, scalar=True)), weights)
             if run.critic and not run.critic.url
             else None
         )
-        teaching = _teacher(blueprint, teacher) if teacher else None
-        blueprint = blueprint.with_weights()
+        teaching = _teacher(blueprint, teacher, weights) if teacher else None
+        blueprint = blueprint.with_weights() if weights else blueprint
         reference, frozen = blueprint.checkpoint, run.reference or run.model
         if frozen != start and run.wants.reference:
-            reference = cut(open_model(run, frozen)).as_reference_of(reference)
+            reference = cut(open_model(run, frozen))
+            reference = reference.as_reference_of(blueprint.checkpoint) if weights else reference
         resolved = run.model_copy(update={"parallel": parallel, "precision": blueprint.precision})
         return cls(resolved, count, blueprint, reference, data, critic, teaching)
 
@@ -156,7 +163,7 @@ class Job:
 
     @property
     def max_gap(self) -> float:
-        return self.run.rollout.max_gap or GAP_LIMITS[self.run.precision]
+        return self.run.rollout.max_gap or GAP_LIMITS["quantised" if self.run.quantize.format else self.run.precision]
 
     def batch(self, step: int) -> list[Group]:
         phase = next((phase for phase in self.phases if step <= phase.last), self.phases[-1])
@@ -183,18 +190,18 @@ def _starting_model(run: Run) -> str:
     return run.model
 
 
-def _critic(run: Run, policy: Blueprint, checkpoint: Checkpoint) -> Blueprint:
+def _critic(run: Run, policy: Blueprint, checkpoint: Checkpoint, weights: bool) -> Blueprint:
     assert run.critic
     if run.critic.model:
         check_same_ids("critic", checkpoint, policy.checkpoint)
     checkpoint = checkpoint.cut(run.critic.layers) if run.critic.layers else checkpoint
-    return _beside("critic", policy, checkpoint, run.lora.model_copy(update={"full": ()}))
+    return _beside("critic", policy, checkpoint, run.lora.model_copy(update={"full": ()}), weights)
 
 
-def _teacher(student: Blueprint, checkpoint: Checkpoint) -> Blueprint:
+def _teacher(student: Blueprint, checkpoint: Checkpoint, weights: bool) -> Blueprint:
     """Models of one family often pad their vocabularies to different sizes."""
     check_same_ids("teacher", checkpoint, student.checkpoint)
-    return _beside("teacher", student, checkpoint.resized(student.checkpoint.config.vocab_size), Lora())
+    return _beside("teacher", student, checkpoint.resized(student.checkpoint.config.vocab_size), Lora(), weights)
 
 
 def check_same_ids(role: str, checkpoint: Checkpoint, model: Checkpoint) -> None:
@@ -204,8 +211,9 @@ def check_same_ids(role: str, checkpoint: Checkpoint, model: Checkpoint) -> None
         raise UserError(f"the {role} {checkpoint.name} has {size} token ids, and the model can sample {needed}")
 
 
-def _beside(role: str, model: Blueprint, checkpoint: Checkpoint, lora: Lora) -> Blueprint:
+def _beside(role: str, model: Blueprint, checkpoint: Checkpoint, lora: Lora, weights: bool) -> Blueprint:
     try:
-        return replace(model, checkpoint=checkpoint, lora=lora).checked().with_weights()
+        blueprint = replace(model, checkpoint=checkpoint, lora=lora).checked()
+        return blueprint.with_weights() if weights else blueprint
     except UserError as error:
         raise UserError(f"the {role}: {error}") from error

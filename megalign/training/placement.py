@@ -1,11 +1,125 @@
 """Where `submit` puts a run and its workers. Training itself reads none of this."""
 
-from megalign.settings import Settings
+import math
+import re
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, Field, NonNegativeInt, PositiveInt, field_validator, model_validator
+
+from megalign.bridge.settings import Parallel
+from megalign.settings import Settings, comma_separated, one_or_many
+
+LONGEST_WARNING = 600
+"""By default, in seconds."""
+
+
+def _one_line(text: str) -> str:
+    if not text.isprintable():
+        raise ValueError("an #SBATCH line cannot hold a line break or a control character")
+    return text
+
+
+Text = Annotated[str, Field(min_length=1)]
+Line = Annotated[Text, AfterValidator(_one_line)]
+
+
+def minutes_in(time: str) -> int:
+    """Of any of SLURM's forms, or of one such as `90m`. Like SLURM, it rounds up."""
+    if found := re.fullmatch(r"(\d{1,6}(?:\.\d+)?)([mhd]?)", time):
+        seconds = float(found[1]) * {"": 60, "m": 60, "h": 3600, "d": 86400}[found[2]]
+    elif found := re.fullmatch(r"(\d+)-(\d+)(?::(\d+))?(?::(\d+))?|(?:(\d+):)?(\d+):(\d+)", time):
+        units = 86400, 3600, 60, 1, 3600, 60, 1
+        seconds = sum(int(part or 0) * unit for part, unit in zip(found.groups(), units, strict=True))
+    else:
+        seconds = 0
+    if seconds <= 0:
+        raise ValueError("give minutes, or a time such as 90m, 4h, 04:00:00 or 1-12:00:00")
+    return math.ceil(seconds / 60)
 
 
 class Slurm(Settings):
-    pass
+    time: str = "4h"
+    """The limit of each start of the job: minutes, `90m`, `4h`, or any of SLURM's forms, such as `1-12:00:00`."""
+    account: Line | None = None
+    """The account to charge: by default, your own."""
+    partition: Line | None = None
+    """The partition, or several with commas: by default, the cluster's."""
+    gpus_per_node: NonNegativeInt = 8
+    """The GPUs to take on each node, with a rank on each. With 0, the ranks that the layout needs run on CPUs."""
+    exclusive: bool = True
+    """Take whole nodes, with all their memory. Otherwise, ask for cores and memory in `slurm.extra`."""
+    extra: tuple[Line, ...] = ()
+    """More options for `sbatch`, in their long form: `--qos=high --constraint=h100`, or a list."""
+    image: Text | None = None
+    """The container image to run in, which has megalign installed. Without one, ranks run on the nodes themselves."""
+    container: Literal["auto", "pyxis", "apptainer"] = "auto"
+    """What runs an image. `auto` takes Apptainer for a `.sif` file, and Pyxis for any other."""
+    mounts: Annotated[tuple[Text, ...], comma_separated] = ()
+    """More folders for a container to see, each `PATH` or `PATH:INSIDE[:ro]`. See docs/clusters.md#containers."""
+    python: Text | None = None
+    """The Python that has megalign: by default `python` in an image, and otherwise the one that runs `submit`."""
+    setup: Annotated[tuple[str, ...], one_or_many(str)] = ()
+    """Shell commands that the script runs first, such as `module load cuda`. No other value is read by a shell."""
+    offline: bool = True
+    """The job reads hub models and datasets from the cache that `submit` has filled, and never asks the hub."""
+    warning: Annotated[int, Field(ge=20, le=65535)] | None = None
+    """Seconds before the limit at which the run is told to save and stop: by default 600, or a quarter of
+    `slurm.time` if that is less. It has to cover a step and a save."""
+    attempts: PositiveInt = 3
+    """The job gives up after this many starts in a row that save no progress."""
+    worker_wait: PositiveInt = 1800
+    """Seconds that the workers may take to start listening. After that, the start has failed."""
+
+    @field_validator("time")
+    @classmethod
+    def _is_a_time(cls, time: str) -> str:
+        minutes_in(time)
+        return time
+
+    @field_validator("extra", mode="before")
+    @classmethod
+    def _split(cls, value: Any) -> Any:
+        return re.split(r" +(?=--)", value.strip()) if isinstance(value, str) else value
+
+    @field_validator("extra")
+    @classmethod
+    def _long_options(cls, options: tuple[str, ...]) -> tuple[str, ...]:
+        if bad := [option for option in options if not re.fullmatch(r"--[a-z][a-z-]*(=.+)?", option)]:
+            raise ValueError(f"{bad[0]} is not of the form --option or --option=value")
+        return options
+
+    @model_validator(mode="after")
+    def _warns_in_time(self) -> Self:
+        if self.warning_seconds >= 60 * self.minutes:
+            raise ValueError(f"warning={self.warning} seconds is no less than time={self.time}")
+        return self
+
+    @property
+    def minutes(self) -> int:
+        return minutes_in(self.time)
+
+    @property
+    def warning_seconds(self) -> int:
+        return self.warning or min(LONGEST_WARNING, 60 * self.minutes // 4)
+
+
+class Placement(Settings):
+    nodes: NonNegativeInt = 0
+    """The worker's own nodes, beyond those of `--nodes`. With 0, `submit` starts no such worker."""
+    parallel: Parallel = Parallel()
+    """The worker's layout on them. A policy worker takes only `dp`, and vLLM or SGLang only `tp`."""
+    image: Text | None = None
+    """The worker's container image: by default, `slurm.image`. vLLM and SGLang never take that default."""
+    model: Text | None = None
+    """The worker's model: by default the run's one classifier reward, its critic's model, or its own model."""
+    args: Annotated[tuple[str, ...], one_or_many(str)] = ()
+    """A list of more arguments: `key=value` for `megalign serve`, or flags for vLLM or SGLang."""
 
 
 class Workers(Settings):
-    pass
+    reward: Placement = Placement()
+    """A reward model on nodes of its own."""
+    critic: Placement = Placement()
+    """PPO's critic on nodes of its own."""
+    policy: Placement = Placement()
+    """Generation on nodes of its own: a policy worker, or the servers that `rollout.engine` names."""

@@ -1,0 +1,92 @@
+"""A job's sbatch script. It needs no other file, so nothing that changes while the job waits can change it."""
+
+import re
+import sys
+from importlib.resources import files
+from pathlib import Path
+
+from jinja2 import Environment, StrictUndefined
+
+from megalign.cluster.allocation import SERVERS, Allocation, Step
+from megalign.cluster.containers import cache_variables, container_words
+from megalign.cluster.quoting import for_bash, for_sbatch
+from megalign.errors import UserError
+from megalign.recipes import section_of
+
+OWN_OPTIONS = {
+    "--nodes": "--nodes",
+    "--time": "slurm.time",
+    "--signal": "slurm.warning",
+    "--no-requeue": "slurm.attempts=1",
+    "--dependency": "--after",
+    "--gpus-per-node": "slurm.gpus_per_node",
+    "--gpus": "slurm.gpus_per_node",
+    "--gpus-per-task": "slurm.gpus_per_node",
+    "--ntasks": "slurm.gpus_per_node",
+    "--ntasks-per-node": "slurm.gpus_per_node",
+}
+"""Those that the script counts on, and what sets each."""
+
+
+def render(allocation: Allocation, after: str | None = None) -> str:
+    run, package = allocation.run, files("megalign.cluster")
+    steps: dict[str, Step] = {"training": allocation.training} | {each.name: each for each in allocation.workers}
+    tasks_per_node = max(step.tasks_per_node for step in steps.values())
+    variables = cache_variables() | {"HF_HUB_OFFLINE": "1"} if run.slurm.offline else cache_variables()
+    environment = Environment(undefined=StrictUndefined, trim_blocks=True, keep_trailing_newline=True)
+    environment.filters |= {"bash": for_bash, "sbatch": for_sbatch}
+    environment.filters["words"] = lambda words: "".join(f"{for_bash(word)} " for word in words)
+    return environment.from_string((package / "job.sbatch.j2").read_text()).render(
+        options=_options(allocation, tasks_per_node, after),
+        directory=Path.cwd(),
+        output=allocation.output,
+        slurm_writes_log=_log_pattern(allocation) is not None,
+        slurm=run.slurm,
+        makes_model=run.kind.trains(run.recipe),
+        variables=variables if run.slurm.gpus_per_node else variables | {"CUDA_VISIBLE_DEVICES": ""},
+        tasks_per_node=tasks_per_node,
+        # The later lines of a value are indented, so none can end the here-document.
+        settings=allocation.settings,
+        supervise=(package / "supervise.sh").read_text().partition("\n")[2],
+        server_task=(package / "server_task.py").read_text(),
+        training=allocation.training,
+        workers=allocation.workers,
+        servers=SERVERS,
+        containers={name: container_words(allocation, step.image) for name, step in steps.items()},
+        python=lambda step: run.slurm.python or ("python" if step.image else sys.executable),
+    )
+
+
+def _options(allocation: Allocation, tasks_per_node: int, after: str | None) -> list[str]:
+    slurm = allocation.run.slurm
+    extra = {option.partition("=")[0] for option in slurm.extra}
+    if taken := sorted(extra & OWN_OPTIONS.keys()):
+        raise UserError(f"slurm.extra cannot have {taken[0]}: use {OWN_OPTIONS[taken[0]]}")
+    if after is not None and not re.fullmatch(r"\d+(,\d+)*", after):
+        raise UserError(f"--after takes a job's number, or several with commas, not {after!r}")
+    asks_for_memory = any(name.startswith("--mem") for name in extra)
+    values = {
+        "--job-name": f"megalign-{section_of(allocation.run.method)}",
+        "--account": slurm.account,
+        "--partition": slurm.partition,
+        "--nodes": allocation.nodes,
+        "--ntasks-per-node": tasks_per_node,
+        "--gpus-per-node": slurm.gpus_per_node,
+        "--exclusive": slurm.exclusive,
+        "--mem": slurm.exclusive and not asks_for_memory and "0",
+        "--time": "{}:{:02}:00".format(*divmod(slurm.minutes, 60)),
+        "--signal": f"B:USR1@{slurm.warning_seconds}",
+        "--requeue": True,
+        "--dependency": after and f"afterok:{after.replace(',', ':')}",
+        "--kill-on-invalid-dep": after and "yes",
+        "--output": _log_pattern(allocation) or "/dev/null",
+        "--open-mode": "append",
+    }
+    own = [name if value is True else f"{name}={value}" for name, value in values.items() if value]
+    return [*own, *slurm.extra]
+
+
+def _log_pattern(allocation: Allocation) -> str | None:
+    """None for a path that SLURM cannot be told: it drops a backslash, and then expands no `%j`."""
+    folder = str(allocation.output / "slurm")
+    return f"{folder.replace('%', '%%')}/%j.log" if folder.isprintable() and "\\" not in folder else None

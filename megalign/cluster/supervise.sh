@@ -1,0 +1,167 @@
+# shellcheck shell=bash
+# The part of a job's script that is the same for every run: start the steps, pass the warning on, and requeue.
+: "${output:?}" "${attempts:?}" "${warning:?}" "${worker_wait:?}" "${makes_model:?}"
+
+mapfile -t free_nodes < <(scontrol show hostnames "$SLURM_JOB_NODELIST")
+port=$((10000 + SLURM_JOB_ID % 500 * 16))
+tally=$output/slurm/$SLURM_JOB_ID.attempts
+declare -A workers=()
+addresses=() urls=() run='' warned_at='' cancelled='' had_model=''
+
+say() { echo "[$(date '+%F %T')] job $SLURM_JOB_ID: $*"; }
+is_alive() { kill -0 "$1" 2>/dev/null; }
+
+# Only this shell gets the warning, so the workers are still there when the run saves.
+trap 'warned_at=$SECONDS; say "the time limit is near"; [[ -z $run ]] || kill -USR1 "$run" 2>/dev/null' USR1
+trap 'cancelled=1' TERM
+
+# Changes whenever a start leaves something that the next need not do again.
+progress() (
+    cd "$output" || exit
+    sed -s '/"settings"/,$d' checkpoints/step_*/checkpoint.json
+    find iteration_* .model.step_* -type f -printf '%p %s\n' | sort
+) 2>/dev/null
+
+# A start is counted as it begins, because one that loses a node never reaches its end.
+begin() {
+    local before=''
+    mark=$(progress | cksum) starts=0
+    [[ ! -f $tally ]] || read -r starts before <"$tally"
+    [[ $before == "$mark" ]] || starts=0
+    ((starts < attempts)) || give_up
+    echo "$((++starts)) $mark" >"$tally"
+    [[ ! -d $output/model ]] || had_model=1
+    say "start $((${SLURM_RESTART_COUNT:-0} + 1)), on $SLURM_JOB_NODELIST"
+}
+
+give_up() {
+    say "giving up: $starts starts in a row have saved no progress (slurm.attempts)"
+    exit 1
+}
+
+# step NODES TASKS_PER_NODE WORDS...: runs in the background on the next free nodes, which it leaves in `hosts`.
+step() {
+    hosts=("${free_nodes[@]:0:$1}") free_nodes=("${free_nodes[@]:$1}")
+    srun --nodelist="$(IFS=,; echo "${hosts[*]}")" --nodes="$1" --ntasks=$(($1 * $2)) --ntasks-per-node="$2" \
+        --cpu-bind=none --export=ALL --kill-on-bad-exit=1 --unbuffered "${@:3}" </dev/null &
+}
+
+# start_worker NAME KEY SERVERS NODES TASKS_PER_NODE WORDS...: the run gets its URLs as KEY.
+# SERVERS is `one` for a worker whose first task listens, or `each` for a server a task.
+start_worker() {
+    local log=$output/slurm/$SLURM_JOB_ID.$1.log host task own=()
+    # A server may print its settings, with the token among them.
+    (umask 077 && : >>"$log")
+    step "${@:4}" >>"$log" 2>&1
+    workers[$1]=$!
+    for host in "${hosts[@]}"; do
+        for ((task = 0; task < $5; task++)); do own+=("http://$host:$((port + task))"); done
+    done
+    [[ $3 == each ]] || own=("${own[0]}")
+    urls+=("${own[@]}") addresses+=("$2=$(IFS=,; echo "${own[*]}")")
+    say "started the $1 worker at ${own[*]}; its log is $log"
+}
+
+# Succeeds if a worker has ended, and leaves its exit status in `status`.
+worker_has_ended() {
+    local name
+    for name in "${!workers[@]}"; do
+        is_alive "${workers[$name]}" && continue
+        wait "${workers[$name]}"
+        status=$?
+        ((status == 2)) || status=1
+        say "the $name worker has ended. Its last lines:"
+        tail -n 15 "$output/slurm/$SLURM_JOB_ID.$name.log"
+        unset "workers[$name]"
+        return 0
+    done
+    return 1
+}
+
+await_workers() {
+    local url address deadline=$((SECONDS + worker_wait))
+    for url in "${urls[@]}"; do
+        address=${url#http://}
+        until (: <>"/dev/tcp/${address/://}") 2>/dev/null; do
+            status=1
+            if worker_has_ended || [[ -n $warned_at$cancelled ]]; then end; fi
+            if ((SECONDS > deadline)); then
+                say "nothing listens at $url after $worker_wait s (slurm.worker_wait)"
+                end
+            fi
+            sleep 1
+        done
+    done
+}
+
+# train NODES TASKS_PER_NODE WORDS...
+train() {
+    local worker_status=''
+    status=1
+    [[ -z $warned_at$cancelled ]] || end
+    step "$@" "${addresses[@]}"
+    run=$!
+    while is_alive "$run"; do
+        if [[ -z $cancelled ]] && worker_has_ended; then
+            worker_status=$status
+            kill -USR1 "$run"
+        fi
+        # A job that reaches its limit is over, and cannot requeue itself.
+        if [[ -n $warned_at ]] && ((SECONDS - warned_at > warning - 10)); then
+            say "the run has not stopped in time (slurm.warning), so the next start takes its last checkpoint"
+            status=1
+            requeue
+        fi
+        sleep 1
+    done
+    wait "$run"
+    status=$?
+    # A run blames a reward's settings when its worker is lost.
+    if ((status != 0)) && [[ -z $cancelled ]] && worker_has_ended; then worker_status=$status; fi
+    ((status == 0)) || status=${worker_status:-$status}
+    end
+}
+
+stop_workers() {
+    local pid deadline=$((SECONDS + 30))
+    [[ -z $warned_at ]] || deadline=$((deadline < warned_at + warning - 10 ? deadline : warned_at + warning - 10))
+    # srun passes SIGUSR1 on, but answers SIGTERM by killing its tasks.
+    for pid in "${workers[@]}"; do kill -USR1 "$pid" 2>/dev/null; done
+    for pid in "${workers[@]}"; do
+        while is_alive "$pid" && ((SECONDS < deadline)); do sleep 1; done
+        kill -TERM "$pid" 2>/dev/null
+    done
+}
+
+# A stopped run exits 0 too. One that is given more steps may be stopped before it has moved its old model away.
+has_finished() {
+    ((status == 0)) || return
+    if ((makes_model)); then [[ -d $output/model && ( -z $warned_at || -z $had_model ) ]]; else [[ -z $warned_at ]]; fi
+}
+
+end() {
+    stop_workers
+    if has_finished; then
+        say finished
+        exit 0
+    elif ((status == 2)); then
+        say "not requeued: exit status 2 is a mistake that another start would meet again"
+        exit 2
+    fi
+    requeue
+}
+
+# It never exits 0, which would start the jobs that wait for this one.
+requeue() {
+    local state
+    # scontrol would bring back even a cancelled job, and the ranks may hear of scancel before this shell does.
+    state=$(squeue --noheader --jobs="$SLURM_JOB_ID" --format=%T)
+    if [[ -n $cancelled || ${state:-RUNNING} != RUNNING ]]; then
+        say "ended by SLURM or by scancel"
+        exit 1
+    fi
+    if ((starts >= attempts)) && [[ $(progress | cksum) == "$mark" ]]; then give_up; fi
+    say "requeueing, after exit status $status"
+    scontrol requeue "$SLURM_JOB_ID" || say "SLURM has refused; submit the same command to go on"
+    exit 1
+}

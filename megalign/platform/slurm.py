@@ -1,0 +1,43 @@
+"""Under bare `srun`, a process's place among the ranks comes from SLURM's variables."""
+
+import os
+import re
+from collections.abc import Mapping
+
+FIRST_SPECIAL_STEP = 0xFFFFFFF0
+"""A batch script's step and that of `salloc`'s shell are numbered from here."""
+PORTS = range(20000, 30000)
+"""Below those that Linux hands to outgoing connections."""
+
+
+def adopt() -> None:
+    """Set the variables that torchrun would have set. The user's own `MASTER_ADDR` and `MASTER_PORT` stay."""
+    for name, value in place(os.environ).items():
+        os.environ.setdefault(name, value)
+
+
+def place(given: Mapping[str, str]) -> dict[str, str]:
+    """Empty unless this is one of several tasks of a step, with no launcher or interactive shell in between."""
+    # A batch script and a shell have SLURM_PROCID and SLURM_NTASKS too, so those say nothing.
+    tasks, step = int(given.get("SLURM_STEP_NUM_TASKS", 1)), int(given.get("SLURM_STEP_ID", -1))
+    if tasks == 1 or not 0 <= step < FIRST_SPECIAL_STEP or "RANK" in given or "SLURM_PTY_PORT" in given:
+        return {}
+    return {
+        "RANK": given["SLURM_PROCID"],
+        "WORLD_SIZE": str(tasks),
+        "LOCAL_RANK": given["SLURM_LOCALID"],
+        "LOCAL_WORLD_SIZE": _tasks_by_node(given["SLURM_STEP_TASKS_PER_NODE"])[int(given["SLURM_NODEID"])],
+        "MASTER_ADDR": _first_host(given["SLURM_STEP_NODELIST"]),
+        # Jobs and steps that share a node must not share a port.
+        "MASTER_PORT": str(PORTS[(int(given["SLURM_JOB_ID"]) * 37 + step) % len(PORTS)]),
+    }
+
+
+def _first_host(hosts: str) -> str:
+    """Of a list such as `gpu[007-009,012],big1`. A container has no `scontrol` to ask."""
+    return re.sub(r"\[(\d+)[^\]]*\]", r"\1", hosts).partition(",")[0]
+
+
+def _tasks_by_node(counts: str) -> list[str]:
+    """From a list such as `8(x3),4`."""
+    return [count for count, times in re.findall(r"(\d+)(?:\(x(\d+)\))?", counts) for _ in range(int(times or 1))]
