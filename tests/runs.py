@@ -12,6 +12,8 @@ from megalign.platform import ranks
 from megalign.training.loop import Loop
 from megalign.training.start import train
 
+MEASURED = ("seconds", "tflops", "mfu", "peak_memory")
+
 
 def metrics_of(folder):
     return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
@@ -19,7 +21,7 @@ def metrics_of(folder):
 
 def results_of(folder):
     """All that a run leaves that does not depend on the clock."""
-    lines = [{key: value for key, value in line.items() if "seconds" not in key} for line in metrics_of(folder)]
+    lines = [{key: line[key] for key in line if not key.endswith(MEASURED)} for line in metrics_of(folder)]
     return lines, {path.name: path.read_bytes() for path in (folder / "model").glob("*.safetensors")}
 
 

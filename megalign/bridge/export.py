@@ -32,7 +32,7 @@ def write_model(
 
     A `workplace` outlives an interruption, and a second call with the same weights keeps the shards that are there.
     """
-    with _appearing(folder, workplace) as partial:
+    with appearing(folder, workplace) as partial:
         _write_weights(partial, weights)
         write_files(partial, description)
 
@@ -45,7 +45,7 @@ def write_adapter(
     description: Mapping[str, bytes] | None = None,
 ) -> None:
     """With a `description`, the folder has its tokenizer too, from which `peft` learns of added tokens."""
-    with _appearing(folder, None) as partial:
+    with appearing(folder) as partial:
         write_files(partial, {name: content for name, content in (description or {}).items() if name != "config.json"})
         _save(adapters.peft_tensors(trained), partial / "adapter_model.safetensors")
         (partial / "adapter_config.json").write_text(adapters.peft_config(base), encoding="utf-8")
@@ -89,7 +89,7 @@ def shards_in(workplace: Path) -> int:
 
 
 @contextmanager
-def _appearing(folder: Path, workplace: Path | None) -> Iterator[Path]:
+def appearing(folder: Path, workplace: Path | None = None) -> Iterator[Path]:
     partial = workplace or folder.with_name(f".{folder.name}.{uuid4().hex[:8]}")
     partial.mkdir(parents=True, exist_ok=True)
     try:

@@ -4,7 +4,8 @@ import math
 from itertools import accumulate, pairwise
 
 from megalign.bridge.adapters import Adapters
-from megalign.bridge.architecture import Architecture, layer_of
+from megalign.bridge.architecture import Architecture, is_expert, layer_of
+from megalign.bridge.quantize_settings import NVFP4_BLOCK, site_of
 from megalign.bridge.settings import Parallel
 from megalign.errors import UserError
 
@@ -64,3 +65,13 @@ def stage_layers(layers: int, stages: int) -> list[range]:
     """
     counts = [layers // stages + (stage < layers % stages) for stage in range(stages)]
     return [range(*ends) for ends in pairwise(accumulate(counts, initial=0))]
+
+
+def check_blocks(model: Architecture, format: str | None, tp: int) -> None:
+    """NVFP4 scales a weight's rows in blocks, and none may straddle the end of a row or of a rank's part of it."""
+    for name, shape in model.shapes.items() if format == "nvfp4" else []:
+        if site_of(name) and not name.endswith("bias"):
+            parts = tp if name.endswith(("o_proj.weight", "down_proj.weight")) and not is_expert(name) else 1
+            if shape[1] % (NVFP4_BLOCK * parts):
+                split = f" on each of parallel.tp={tp} ranks" * (parts > 1)
+                raise UserError(f"nvfp4 needs a multiple of {NVFP4_BLOCK} inputs{split}, and {name} has {shape[1]}")

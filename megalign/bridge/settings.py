@@ -101,3 +101,6 @@ class Kernels(Settings):
     apex: bool | Literal["auto"] = "auto"
     """Add a weight's gradient to the fp32 sum inside the matrix product. `auto` is true if its
     `fused_weight_gradient_mlp_cuda` is installed."""
+
+
+PLAIN_KERNELS = Kernels(transformer_engine=False, apex=False)

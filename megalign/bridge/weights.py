@@ -12,7 +12,7 @@ from torch import Tensor
 import megalign.platform.adapt  # noqa: F401
 from megalign.bridge.checkpoint import Checkpoint
 from megalign.bridge.names import registry
-from megalign.platform import ranks
+from megalign.platform import ranks, stall
 
 from megatron.bridge.models.conversion.model_bridge import MegatronModelBridge, WeightConversionTask
 from megatron.core import parallel_state
@@ -91,6 +91,7 @@ class Weights:
             merge_adapter_weights=False,
         )
         for name, tensor in converted:
+            stall.progress()
             # A copy: what Bridge yields may be a view of the live parameter.
             yield name, tensor.detach().clone(memory_format=torch.contiguous_format)
 

@@ -4,6 +4,7 @@ from typing import Annotated
 import typer
 
 from megalign.errors import UserError
+from megalign.platform.packages import require_bridge
 
 
 def export(
@@ -25,6 +26,7 @@ def export(
     if adapter and quantize:
         raise UserError("--quantize writes a whole model, so it cannot go with --adapter")
     format = format_named(quantize) if quantize else None
+    require_bridge()
 
     from megalign.training import export as exporting
 

@@ -83,6 +83,11 @@ class Dataset(Sequence[Group]):
         mix = tuple(zip(self.sizes, self.weights, strict=True)) if self.weights else ()
         return Order(len(self), batch_size, shuffle, seed, mix)
 
+    def spread(self, count: int) -> list[Group]:
+        """At most that many groups, evenly from all through the set."""
+        count = min(count, len(self))
+        return [self[place * len(self) // count] for place in range(count)]
+
     def take(self, kept: NDArray[np.bool_]) -> "Dataset":
         parts = np.split(kept, np.cumsum(self.sizes)[:-1])
         return replace(self, picks=[picks[part] for picks, part in zip(self.picks, parts, strict=True)])

@@ -4,7 +4,7 @@ import math
 import os
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -17,6 +17,8 @@ from megalign.bridge.checkpoint import Checkpoint
 from megalign.bridge.export import describe, write_adapter, write_model
 from megalign.bridge.model import Model
 from megalign.bridge.plan import Balance, Planner
+from megalign.bridge.quantize_settings import RANGES, Format, Ranges
+from megalign.bridge.quantizers import Quantizers
 from megalign.bridge.settings import Kernels, Lora, Parallel
 from megalign.data.sample import Group, samples_of
 from megalign.engine import state
@@ -29,6 +31,7 @@ from megalign.engine.reference import ReferenceWeights
 from megalign.engine.schedule import Question, Schedule
 from megalign.engine.settings import MICROBATCH_TOKENS, Moe, Optim, Precision
 from megalign.engine.storage import Snapshot
+from megalign.engine.work import Work
 from megalign.errors import NonFiniteError, UserError
 from megalign.platform import ranks
 from megalign.platform.device import device, seeded
@@ -57,8 +60,10 @@ class Engine:
         packer = Packer(
             microbatch_tokens, share_prefixes, model.attention_cost(), parallel.dp, parallel.pp, parallel.vpp > 1
         )
-        self._schedule = Schedule(packer, Planner(model, self._model.config), model)
+        self._work = Work(model, frozen=bool(blueprint.adapters))
+        self._schedule = Schedule(packer, Planner(model, self._model.config), model, self._work)
         self._has_gradients = False
+        self._quantizers: Quantizers | None = None
 
     @classmethod
     def from_pretrained(
@@ -114,7 +119,11 @@ class Engine:
 
         # An overlapped gather that ended during the pass would land in the reference's weights.
         self._settle()
-        with self._reference.in_use() if weights == "reference" else nullcontext():
+        with self._work.timed("forward"), ExitStack() as stack:
+            if weights == "reference":
+                stack.enter_context(self._reference.in_use())
+                if self._quantizers:
+                    stack.enter_context(self._quantizers.off())
             reports = self._schedule.run(self._model.chunks, groups, question, finish, backward=False).reports
         outputs: list[list[Outputs]] = [[] for _ in groups]
         for indices, results in reports:
@@ -137,9 +146,10 @@ class Engine:
     ) -> dict[str, float]:
         """The metrics that `forward_backward` would give, without gradients."""
         self._check(groups)
-        return self._measure(
-            groups, loss, Totals.of(groups), self._question(temperature, entropy, teacher), backward=False
-        )
+        with self._work.timed("forward"):
+            return self._evaluate_part(
+                groups, loss, Totals.of(groups), temperature=temperature, entropy=entropy, teacher=teacher
+            )
 
     def forward_backward(
         self,
@@ -155,11 +165,12 @@ class Engine:
         if self._has_gradients:
             raise UserError("forward_backward takes all the groups of a step: call step() before calling it again")
         question = self._question(temperature, entropy, teacher)
-        self._optimizer.zero_gradients()
+        with self._work.timed("optimizer"):
+            self._optimizer.zero_gradients()
         # Dropout is a function of the update. Ranks that hold the same activations must drop the same ones.
         parallel = self._blueprint.parallel
         place = ranks.rank() // (1 if parallel.sequence else parallel.tp)
-        with seeded(self._blueprint.seed, self._optimizer.updates, place):
+        with self._work.timed("forward_backward"), seeded(self._blueprint.seed, self._optimizer.updates, place):
             metrics = self._measure(groups, loss, Totals.of(groups), question, backward=True)
         if not math.isfinite(metrics["loss"]):
             raise NonFiniteError(f"the loss is {metrics['loss']}; the weights were not updated")
@@ -170,7 +181,12 @@ class Engine:
         """Clip the gradients and update the weights. Returns the gradient's norm before clipping."""
         self._expect_gradients("step")
         self._has_gradients = False
-        return self._optimizer.step(self._optim.lr if lr is None else lr)
+        with self._work.timed("optimizer"):
+            norm = self._optimizer.step(self._optim.lr if lr is None else lr)
+            if self._quantizers:
+                self._settle()
+                self._quantizers.follow_weights()
+        return norm
 
     def hf_weights(self) -> Iterator[tuple[str, Tensor]]:
         """Whole tensors under their Hugging Face names, with LoRA merged. Every rank has to read to the end."""
@@ -204,6 +220,21 @@ class Engine:
         self, groups: Sequence[Group], loss: LossFunction, whole: Totals, **outputs: Any
     ) -> dict[str, float]:
         return self._measure(groups, loss, whole, self._question(**outputs), backward=False)
+
+    def _quantize(self, format: Format, stored: Ranges | None, rows: Sequence[Group]) -> None:
+        """From here on, passes of the current weights round as this format does. `rows` give the ranges not stored."""
+        self._settle()
+        quantizers = Quantizers(self._model, format)
+        quantizers.follow_weights()
+        ranges = stored or Ranges(format=format, inputs=quantizers.calibrate(partial(self.forward, rows)))
+        quantizers.set_inputs(ranges.inputs)
+        self._quantizers, self._description[RANGES] = quantizers, ranges.model_dump_json(indent=1).encode()
+
+    def _sampling_weights(self) -> Iterator[tuple[str, Tensor]]:
+        """As `hf_weights`, rounded as this engine's passes round them."""
+        if self._quantizers:
+            return self._model.weights.stream(self._quantizers.rounded, self._model.base)
+        return self.hf_weights()
 
     def _snapshot(self) -> Snapshot:
         return state.snapshot(self._model, self._optimizer)

@@ -20,7 +20,8 @@ from megalign.engine.loss import Outputs
 from megalign.engine.packing import Packer
 from megalign.engine.readout import Readout, on_device
 from megalign.engine.tree import Tree, build_tree
-from megalign.platform import ranks
+from megalign.engine.work import Work
+from megalign.platform import ranks, stall
 
 from megatron.core import parallel_state
 from megatron.core.pipeline_parallel import get_forward_backward_func
@@ -48,10 +49,11 @@ class Question:
 
 
 class Schedule:
-    def __init__(self, packer: Packer, planner: Planner, model: Architecture) -> None:
+    def __init__(self, packer: Packer, planner: Planner, model: Architecture, work: Work) -> None:
         self.packer = packer
         self.planner = planner
         self.model = model
+        self.work = work
 
     def run(
         self,
@@ -63,10 +65,9 @@ class Schedule:
         balance: Balance | None = None,
     ) -> Pass:
         microbatches = self.packer.deal(groups)[parallel_state.get_data_parallel_rank()]
-        trees = [
-            build_tree(samples_of([groups[index] for index in indices]), self.packer.share, self.planner.multiple)
-            for indices in microbatches
-        ]
+        # A run of one token repeats the activations of its first, so this filler shows calibration nothing new.
+        shape = self.packer.share, self.planner.multiple, int(groups[0][0].tokens[0]) if groups else 0
+        trees = [build_tree(samples_of([groups[index] for index in indices]), *shape) for indices in microbatches]
         lessons = dict(enumerate(question.teach(trees) if question.teach else []))
         finished: list[tuple[list[int], dict[str, Tensor]]] = []
 
@@ -115,6 +116,7 @@ class Schedule:
     ) -> None:
         def forward_step(remaining: Iterator[tuple[int, Tree]], chunk: Any) -> tuple[Any, Any]:
             number, tree = next(remaining)
+            stall.progress()
             plan = self.planner(tree.segments, tree.uses, balance)
             output = chunk(
                 input_ids=on_device(tree.tokens[plan.places])[None],
@@ -125,6 +127,8 @@ class Schedule:
             )
             return output, lambda outputs: (loss_of(number, outputs), 0, None)
 
+        for tree in trees:
+            self.work.count(tree, backward)
         for chunk in chunks:
             chunk.train(backward)
         with torch.set_grad_enabled(backward):

@@ -44,7 +44,7 @@ def walk(samples: Sequence[Sample], share: bool) -> Iterator[tuple[int, int]]:
         previous = samples[index]
 
 
-def build_tree(samples: Sequence[Sample], share: bool, multiple: int) -> Tree:
+def build_tree(samples: Sequence[Sample], share: bool, multiple: int, filler_token: int = 0) -> Tree:
     """Unscored filler rounds the length up to a `multiple`, and is all there is of a tree without samples."""
     path = nothing = np.zeros(0, np.int64)
     parts, segments, length = [nothing], [], 0
@@ -60,7 +60,7 @@ def build_tree(samples: Sequence[Sample], share: bool, multiple: int) -> Tree:
         scored = np.flatnonzero(sample.mask)
         predictions[index] = path[scored - 1] << 32 | sample.tokens[scored]
     if filler := -length % multiple if length else multiple:
-        parts.append(np.zeros(filler, np.int64))
+        parts.append(np.full(filler, filler_token, np.int64))
         segments.append(Segment(length, length + filler, np.arange(length, length + filler)))
 
     distinct = np.unique(np.concatenate([nothing, *predictions]))

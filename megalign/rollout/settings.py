@@ -20,7 +20,7 @@ from megalign.settings import Settings, comma_separated
 
 TopP = Annotated[float, Field(gt=0, le=1)]
 
-GAP_LIMITS = {"fp32": 1e-3, "bf16": 0.2, "fp8": 0.5}
+GAP_LIMITS = {"fp32": 1e-3, "bf16": 0.2, "fp8": 0.5, "quantised": 1.0}
 RETRIES = 10
 SIMPLE_TOOLS = ("calendar", "calculator")
 MAX_REWARD_SECONDS = 1200
@@ -131,7 +131,8 @@ class RolloutSettings(Patience, Sampling, ToolSettings):
     truncation_penalty: NonNegativeFloat = 1.0
     """What `penalise` takes off."""
     max_gap: PositiveFloat | None = None
-    """The limit of `logprob_gap`: by default, 1e-3 in fp32, 0.2 in bf16 and 0.5 in fp8. See docs/online.md#the-gap."""
+    """The limit of `logprob_gap`: by default, 1e-3 in fp32, 0.2 in bf16, 0.5 in fp8 and 1 under `quantize.format`.
+    See docs/online.md#the-gap."""
     save_every: NonNegativeInt = 1
     """Steps between saved rollouts. 0 saves none."""
     eval: Evaluation = Evaluation()

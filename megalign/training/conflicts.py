@@ -13,6 +13,8 @@ def check_run(run: Run, needs_data: bool) -> None:
             raise UserError(f"{key}.min_lr={optim.min_lr} is above {key}.lr={optim.lr}")
     if run.checkpoint.best and not (run.data.eval and run.checkpoint.best.startswith("eval/")):
         raise UserError(f"checkpoint.best={run.checkpoint.best}: it names a metric of data.eval, such as eval/loss")
+    if run.quantize.format:
+        _check_quantize(run)
     if needs_data:
         _check_data(run)
     if issubclass(kind := run.kind, OnlineRecipe):
@@ -20,6 +22,14 @@ def check_run(run: Run, needs_data: bool) -> None:
         _check_online(
             run, needs_data and kind.uses_rewards() and (kind.needs_rewards(run.recipe) or bool(run.data.eval))
         )
+
+
+def _check_quantize(run: Run) -> None:
+    key = f"quantize.format={run.quantize.format}"
+    if run.lora.rank:
+        raise UserError(f"{key} cannot go with LoRA: a merged weight would round otherwise than in training")
+    if run.precision == "fp8" or any(wanted is True for _, wanted in run.kernels):
+        raise UserError(f"{key} runs on Megatron-Core's own layers, so not with precision=fp8 or kernels.*=true")
 
 
 def _check_data(run: Run) -> None:

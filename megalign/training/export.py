@@ -1,5 +1,6 @@
 """From a checkpoint of any layout to a Hugging Face folder, in one process."""
 
+import tempfile
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -10,21 +11,22 @@ from megalign.bridge.architecture import is_choice_bias
 from megalign.bridge.blueprint import Blueprint
 from megalign.bridge.checkpoint import Checkpoint
 from megalign.bridge.export import write_adapter, write_model
-from megalign.bridge.settings import Kernels, Parallel
+from megalign.bridge.quantize_settings import CALIBRATION_ROWS, Format, Ranges
+from megalign.bridge.settings import PLAIN_KERNELS, Parallel
+from megalign.data.settings import Data
 from megalign.errors import UserError
 from megalign.platform import ranks
 from megalign.platform.device import dtype_of
 from megalign.platform.disk import is_occupied
-from megalign.training.config import parse_stored
+from megalign.training.config import load_stored, parse_stored
+from megalign.training.quantized import Rows, check_quantizable, write_quantized
 from megalign.training.saved import DESCRIPTION, Saved, find
+from megalign.training.settings import Run
 
 
 def export(source: str, folder: Path, adapter: bool = False, model: str | None = None) -> Saved:
     """`model` is where LoRA's frozen weights are now, if they have moved."""
-    if ranks.world_size() > 1:
-        raise UserError("export runs in one process: start it without a launcher")
-    if is_occupied(folder):
-        raise UserError(f"cannot export to {folder}: it exists and is not empty")
+    _check_start(folder)
     saved = find(source)
     run = parse_stored(saved.index.settings)
     if not run.lora.rank and (adapter or model):
@@ -34,9 +36,9 @@ def export(source: str, folder: Path, adapter: bool = False, model: str | None =
     model = model or saved.index.base or run.model
     described = Checkpoint.open(saved.path / DESCRIPTION, scalar=True).as_stored()
     base = _frozen(model, saved, described) if run.lora.rank and not adapter else None
-    precision, plain = "fp32" if run.precision == "fp32" else "bf16", Kernels(transformer_engine=False, apex=False)
+    precision = "fp32" if run.precision == "fp32" else "bf16"
     lora = run.lora.model_copy(update={"full": tuple(saved.index.full or run.lora.full)})
-    blueprint = Blueprint(described, Parallel(dp=1), precision, False, lora, plain)
+    blueprint = Blueprint(described, Parallel(dp=1), precision, False, lora, PLAIN_KERNELS)
 
     from megalign.engine.state import stored_weights
 
@@ -53,6 +55,56 @@ def export(source: str, folder: Path, adapter: bool = False, model: str | None =
     except OSError as error:
         raise UserError(f"cannot export to {folder}: {error.strerror or error}") from error
     return saved
+
+
+def export_quantized(
+    source: str, folder: Path, format: Format, model: str | None, data: str | None, count: int | None
+) -> str:
+    """`source` may be a finished run that kept no checkpoint, or a model's folder, too. Gives a summary."""
+    _check_start(folder)
+    path = Path(source).expanduser()
+    plain = next((each for each in (path, path / "model") if (each / "config.json").is_file()), None)
+    saved = None if plain else find(source)
+    described = Checkpoint.open(plain or find(source).path / DESCRIPTION, scalar=True).as_stored()
+    check_quantizable(described, format)
+    stored = next((each for each in (path / "config.yaml", path.parent / "config.yaml") if each.is_file()), None)
+    run = parse_stored(saved.index.settings) if saved else load_stored(stored) if stored else None
+    rows = _rows(described, run, data, count)
+    try:
+        folder.resolve().parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=f".{folder.name}.", dir=folder.resolve().parent) as scratch:
+            if plain is None:
+                export(source, plain := Path(scratch, "model"), model=model)
+            before, after = write_quantized(replace(described, folder=plain), folder.resolve(), format, rows)
+    except OSError as error:
+        raise UserError(f"cannot export to {folder}: {error.strerror or error}") from error
+    ranges = "the ranges that it was trained with" if Ranges.stored_in(described.folder, format) else "calibration"
+    return (
+        f"loss on {len(rows.measured)} {rows.source}: {before:.4f} before, {after:.4f} in {format}\n"
+        f"exported {saved.path if saved else plain} to {folder}, after {ranges}"
+    )
+
+
+def _rows(model: Checkpoint, run: Run | None, data: str | None, count: int | None) -> Rows:
+    """A stored run may be a stranger's, so its method is not run, and its folder for the cache is not used."""
+    count = count or (run.quantize.rows if run else CALIBRATION_ROWS)
+    if data:
+        kept = run.data.model_dump(include={"max_length", "overlong", "template_kwargs"}) if run else {}
+        return Rows.read(model, Data(train=data, **kept), 0, False, count)
+    if not run or not (run.data.train or run.data.prompts):
+        raise UserError("--quantize needs rows to calibrate on: add --data FILE")
+    try:
+        own = run.data.model_copy(update={"cache": None})
+        return Rows.read(model, own, run.seed, "rollout" in run.model_fields_set, count)
+    except UserError as error:
+        raise UserError(f"{error}. That is the run's data; --data FILE gives other rows") from None
+
+
+def _check_start(folder: Path) -> None:
+    if ranks.world_size() > 1:
+        raise UserError("export runs in one process: start it without a launcher")
+    if is_occupied(folder):
+        raise UserError(f"cannot export to {folder}: it exists and is not empty")
 
 
 def _frozen(name: str, saved: Saved, described: Checkpoint) -> Checkpoint:

@@ -4,8 +4,9 @@ import math
 import time
 from collections.abc import Mapping
 
+from megalign.bridge.quantize_settings import Ranges
 from megalign.errors import CriticError, NonFiniteError, RolloutError
-from megalign.platform import ranks, signals
+from megalign.platform import ranks, signals, stall
 from megalign.recipes.recipe import Step
 from megalign.rollout.rewards import Rewards
 from megalign.rollout.toolbox import Toolbox
@@ -13,13 +14,15 @@ from megalign.training.clock import Clock, Stop
 from megalign.training.display import Display
 from megalign.training.evaluation import Evaluation
 from megalign.training.job import POLICY, Job, Phase
+from megalign.training.meter import Meter
 from megalign.training.parts import engines_of, recipe_of, sampler_of, traces_of
 from megalign.training.remotes import Remotes
 from megalign.training.results import export_last, export_round
 from megalign.training.resume import choose_checkpoint
 from megalign.training.run_folder import RunFolder
-from megalign.training.saved import Progress
+from megalign.training.saved import DESCRIPTION, Progress
 from megalign.training.saver import Saver
+from megalign.training.trackers import Trackers
 
 SAVE_SECONDS = 30 * 60
 """Between checkpoints, without `checkpoint.every`."""
@@ -60,6 +63,9 @@ class Loop:
             remotes.critic.restore(*(saved.index.critic, saved.index.critic_owner) if saved else ())
         if saved:
             display.say(f"going on from {saved.path}")
+        if format := job.run.quantize.format:
+            stored = Ranges.stored_in(saved.path / DESCRIPTION, format) if saved else None
+            self.engine._quantize(format, stored, job.data.train.spread(job.run.quantize.rows))
         if self.leads:
             ahead = [phase.round for phase in job.phases if phase.round and phase.last > self.progress.step]
             folder.go_back_to(self.progress, job.run.precision, ahead)
@@ -67,10 +73,13 @@ class Loop:
         self.evaluation = Evaluation(job, self.engine, self.recipe, self.progress)
         self.first_step, self.saved_at, self.overdue = self.progress.step, time.time(), False
         self.clock = Clock(deadline)
+        self.meter = Meter(job.run, folder, [engine._work for engine in models.values()])
+        self.trackers = Trackers(job.run, folder.path, self.first_step, display.say) if self.leads else None
 
     def run(self) -> None:
         try:
-            self._run_or_save()
+            with stall.watched(self.job.run.watch.stall, lambda: f"after step {self.progress.step}"):
+                self._run_or_save()
         except CriticError as error:
             self.saver.wait()
             start = f"the checkpoint of step {self.saver.saved.step}" if self.saver.saved else "the start"
@@ -78,6 +87,9 @@ class Loop:
             raise CriticError(
                 f"after step {self.progress.step}: {cause}{error}. The same command goes on from {start}"
             ) from None
+        finally:
+            if self.trackers:
+                self.trackers.close()
 
     def _run_or_save(self) -> None:
         job, progress = self.job, self.progress
@@ -118,19 +130,20 @@ class Loop:
             export_round(self.engine, self.folder.round_model(phase.round))
 
     def _step(self, phase: Phase, step: int) -> None:
-        started, lr = time.perf_counter(), self.job.run.optim.lr_at(step - phase.before, phase.steps)
+        lr = self.job.run.optim.lr_at(step - phase.before, phase.steps)
         if step - 1 == phase.before > 0:
             self.engine._forget_moments()
-        try:
-            metrics = self.recipe.step(self.job.batch(step), Step(step, lr))
-        except NonFiniteError as error:
-            if self.progress.skipped >= (limit := self.job.run.train.skip_non_finite):
-                raise NonFiniteError(f"step {step}: {error} (train.skip_non_finite allows {limit})") from None
-            self.progress.skipped += 1
-            metrics = {"loss": math.nan, "grad_norm": math.nan, "skipped": 1}
+        with self.meter.step(step) as measured:
+            try:
+                metrics = self.recipe.step(self.job.batch(step), Step(step, lr))
+            except NonFiniteError as error:
+                if self.progress.skipped >= (limit := self.job.run.train.skip_non_finite):
+                    raise NonFiniteError(f"step {step}: {error} (train.skip_non_finite allows {limit})") from None
+                self.progress.skipped += 1
+                metrics = {"loss": math.nan, "grad_norm": math.nan, "skipped": 1}
         self.progress.step = step
         self.progress.updates = {name: engine._updates for name, engine in self.engines.items()}
-        self._log({"step": step, **metrics, "lr": lr, "seconds": time.perf_counter() - started})
+        self._log({"step": step, **metrics, "lr": lr, **measured})
 
     def _evaluate_and_save(self, phase: Phase) -> None:
         if self.evaluation.is_due(phase.last):
@@ -158,6 +171,7 @@ class Loop:
         self._agree(self.progress.step > self.first_step and self.clock.is_over(self.saver.seconds))
 
     def _agree(self, late: bool) -> None:
+        stall.progress()
         signal = signals.received()
         reason = signal.name if signal else "train.time_limit" * late
         noticed = ranks.gather((reason, self.saver.failure is not None, time.time() - self.saved_at > SAVE_SECONDS))
@@ -170,6 +184,7 @@ class Loop:
 
     def _log(self, line: Mapping[str, float]) -> None:
         self.progress.lines += 1
-        if self.leads:
+        if self.trackers:
             self.folder.log(line)
             self.display.show(line)
+            self.trackers.log(line)

@@ -70,7 +70,7 @@ def traces_of(job: Job, engine: "Engine", toolbox: Toolbox, pause: Callable[[], 
     def traces(samples: Sequence[Sample]) -> list[list[int]]:
         try:
             if encoder.settings.use_tools:
-                generator.refit(engine.hf_weights())
+                generator.refit(engine._sampling_weights())
             return tracer.traces(samples)
         finally:
             generator.release()
@@ -92,7 +92,7 @@ def sampler_of(
         return None
     encoder = encoder_of(run, job.checkpoint)
     tools = ChatTools(encoder, job.checkpoint.stop_tokens(), toolbox) if run.rollout.tools else None
-    rest = engine.hf_weights, encoder, rewards, run.seed, pause, say, keep, tools
+    rest = engine._sampling_weights, encoder, rewards, run.seed, pause, say, keep, tools
     if remote and run.rollout.max_staleness:
         return EarlySampler(run.rollout, remote, *rest, rows_of=job.batch, steps=job.steps)
     return Sampler(run.rollout, remote or generator_of(job), *rest)

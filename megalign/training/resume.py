@@ -92,7 +92,7 @@ def _same(key: str, first: Any, second: Any) -> bool:
 def changes(before: Run, run: Run, fork: bool = False) -> list[str]:
     """The settings that differ. One that a run cannot go on under is refused."""
     allowed = [*MAY_CHANGE, *run.kind.may_change]
-    allowed += ["moe.*", "lora.dropout", "rollout.*", "rewards.*", f"{section_of(run.method)}.*"] * fork
+    allowed += ["moe.*", "quantize.*", "lora.dropout", "rollout.*", "rewards.*", f"{section_of(run.method)}.*"] * fork
     if run.kind.rounds(run.recipe):
         # They say where each round ends.
         allowed = [key for key in allowed if key not in ("train.steps", "train.epochs")]

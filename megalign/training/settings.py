@@ -1,6 +1,5 @@
 """All the settings of a run."""
 
-import re
 from typing import Annotated, Any
 
 from pydantic import (
@@ -9,7 +8,6 @@ from pydantic import (
     PositiveFloat,
     PositiveInt,
     SerializeAsAny,
-    field_validator,
 )
 
 from megalign.bridge.quantize_settings import Quantize

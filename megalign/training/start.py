@@ -4,7 +4,7 @@ import time
 from contextlib import ExitStack, closing
 
 from megalign.bridge.export import classifier_class
-from megalign.errors import OutOfMemoryError, first_line
+from megalign.errors import OutOfMemoryError, UserError, first_line
 from megalign.platform import ranks, signals
 from megalign.platform.device import is_out_of_memory
 from megalign.platform.launch import run_on_ranks
@@ -15,14 +15,17 @@ from megalign.training.display import Display
 from megalign.training.job import Job
 from megalign.training.loop import Loop
 from megalign.training.remotes import connected
+from megalign.training.report import write_report
 from megalign.training.run_folder import RunFolder
 from megalign.training.settings import Run
+from megalign.training.trackers import check_trackers
 
 
 def train(run: Run, started: float | None = None) -> None:
     """`train.time_limit` counts from `started`, by default now."""
     deadline = run.train.time_limit and (started or time.time()) + run.train.time_limit
     folder, leads = RunFolder(run), ranks.rank() == 0
+    check_trackers(run.log)
     with ExitStack() as stack:
         # A folder that no run has used is left as it is until all the checks have passed.
         locked = leads and folder.lock.exists()
@@ -56,6 +59,15 @@ def _begin(job: Job, folder: RunFolder) -> bool:
     return True
 
 
+def _report(folder: RunFolder) -> None:
+    """The run's results are safe by now, and a page is not worth its exit status."""
+    try:
+        if folder.metrics.exists():
+            write_report([folder.path], folder.path / "report.html")
+    except UserError as error:
+        print(f"warning: no report was written: {error}", flush=True)
+
+
 def train_rank(job: Job, folder: RunFolder, deadline: float | None) -> None:
     try:
         rewards, toolbox = Rewards(job.run.rewards, job.run.precision), Toolbox(job.tools)
@@ -66,6 +78,8 @@ def train_rank(job: Job, folder: RunFolder, deadline: float | None) -> None:
             connected(job, folder.path, display.say) as remotes,
         ):
             Loop(job, folder, display, deadline, rewards, toolbox, remotes).run()
+        if ranks.rank() == 0:
+            _report(folder)
     except (RuntimeError, MemoryError) as error:
         if is_out_of_memory(error):
             raise OutOfMemoryError(f"rank {ranks.rank()} ran out of memory: {first_line(error)}") from None
