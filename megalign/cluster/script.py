@@ -47,7 +47,8 @@ def render(allocation: Allocation, after: str | None = None) -> str:
         tasks_per_node=tasks_per_node,
         # The later lines of a value are indented, so none can end the here-document.
         settings=allocation.settings,
-        supervise=(package / "supervise.sh").read_text().partition("\n")[2],
+        # Such a file's first line is for shellcheck, when it reads that file alone.
+        functions=lambda name: (package / name).read_text().partition("\n")[2],
         server_task=(package / "server_task.py").read_text(),
         training=allocation.training,
         workers=allocation.workers,

@@ -1,12 +1,11 @@
 # shellcheck shell=bash
 # The part of a job's script that is the same for every run: start the steps, pass the warning on, and requeue.
-: "${output:?}" "${attempts:?}" "${warning:?}" "${worker_wait:?}" "${makes_model:?}"
+: "${output:?}" "${attempts:?}" "${warning:?}" "${makes_model:?}"
 
 mapfile -t free_nodes < <(scontrol show hostnames "$SLURM_JOB_NODELIST")
-port=$((10000 + SLURM_JOB_ID % 500 * 16))
 tally=$output/slurm/$SLURM_JOB_ID.attempts
 declare -A workers=()
-addresses=() urls=() run='' warned_at='' cancelled='' had_model=''
+addresses=() run='' warned_at='' cancelled='' had_model=''
 
 say() { echo "[$(date '+%F %T')] job $SLURM_JOB_ID: $*"; }
 is_alive() { kill -0 "$1" 2>/dev/null; }
@@ -43,23 +42,7 @@ give_up() {
 step() {
     hosts=("${free_nodes[@]:0:$1}") free_nodes=("${free_nodes[@]:$1}")
     srun --nodelist="$(IFS=,; echo "${hosts[*]}")" --nodes="$1" --ntasks=$(($1 * $2)) --ntasks-per-node="$2" \
-        --cpu-bind=none --export=ALL --kill-on-bad-exit=1 --unbuffered "${@:3}" </dev/null &
-}
-
-# start_worker NAME KEY SERVERS NODES TASKS_PER_NODE WORDS...: the run gets its URLs as KEY.
-# SERVERS is `one` for a worker whose first task listens, or `each` for a server a task.
-start_worker() {
-    local log=$output/slurm/$SLURM_JOB_ID.$1.log host task own=()
-    # A server may print its settings, with the token among them.
-    (umask 077 && : >>"$log")
-    step "${@:4}" >>"$log" 2>&1
-    workers[$1]=$!
-    for host in "${hosts[@]}"; do
-        for ((task = 0; task < $5; task++)); do own+=("http://$host:$((port + task))"); done
-    done
-    [[ $3 == each ]] || own=("${own[0]}")
-    urls+=("${own[@]}") addresses+=("$2=$(IFS=,; echo "${own[*]}")")
-    say "started the $1 worker at ${own[*]}; its log is $log"
+        --export=ALL --kill-on-bad-exit=1 "${@:3}" </dev/null &
 }
 
 # Succeeds if a worker has ended, and leaves its exit status in `status`.
@@ -76,22 +59,6 @@ worker_has_ended() {
         return 0
     done
     return 1
-}
-
-await_workers() {
-    local url address deadline=$((SECONDS + worker_wait))
-    for url in "${urls[@]}"; do
-        address=${url#http://}
-        until (: <>"/dev/tcp/${address/://}") 2>/dev/null; do
-            status=1
-            if worker_has_ended || [[ -n $warned_at$cancelled ]]; then end; fi
-            if ((SECONDS > deadline)); then
-                say "nothing listens at $url after $worker_wait s (slurm.worker_wait)"
-                end
-            fi
-            sleep 1
-        done
-    done
 }
 
 # train NODES TASKS_PER_NODE WORDS...
@@ -144,7 +111,9 @@ end() {
     if has_finished; then
         say finished
         exit 0
-    elif ((status == 2)); then
+    fi
+    # The warning reaches the ranks' children too, so it may itself have made a reward fail.
+    if ((status == 2)) && [[ -z $warned_at ]]; then
         say "not requeued: exit status 2 is a mistake that another start would meet again"
         exit 2
     fi

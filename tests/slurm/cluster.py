@@ -100,10 +100,13 @@ class Cluster:
         assert self.holder.stdout.readline() == b"ready\n", "these tests need `ip`, and user namespaces"
         self.namespace = Path(f"/proc/{self.holder.pid}/ns/net").readlink()
         try:
-            self._daemon("slurmctld", "slurmctld-wlm", "-D")
+            # Debian's names end in -wlm, and SLURM's library tells by a program's name whether it is a daemon.
+            for program in self.root.glob("usr/sbin/*-wlm"):
+                (self.folder / program.name.removesuffix("-wlm")).symlink_to(program)
+            self._daemon("slurmctld", "slurmctld", "-D")
             for node in self.nodes:
                 (self.folder / f"spool-{node}").mkdir()
-                self._daemon(node, "slurmd-wlm", "-D", "-N", node, "-d", self.root / "usr/sbin/slurmstepd-wlm")
+                self._daemon(node, "slurmd", "-D", "-N", node, "-d", self.folder / "slurmstepd")
             until(self._is_up)
         except BaseException:
             self.__exit__()
@@ -159,7 +162,7 @@ class Cluster:
 
     def _daemon(self, name, program, *arguments):
         with (self.folder / f"{name}.log").open("w") as log:
-            command = self.inside(self.root / "usr/sbin" / program, *arguments)
+            command = self.inside(self.folder / program, *arguments)
             self.daemons.append(subprocess.Popen(command, env=self.environment, stdout=log, stderr=log))
 
     def _is_up(self):

@@ -80,7 +80,8 @@ def test_vllm_gets_a_server_a_gpu_and_the_token_and_one_that_dies_requeues_the_j
     assert not (tmp_path / "train.0.0").exists()
     run, *servers = (json.loads((tmp_path / name).read_text()) for name in ("train.1.0", "serve.1.0", "serve.1.1"))
     assert [each["environment"]["CUDA_VISIBLE_DEVICES"] for each in [run, *servers]] == ["0,1", "0", "1"]
-    urls = [f"http://127.0.0.2:{server['arguments'][-1]}" for server in servers]
+    assert [each["environment"]["SLURMD_NODENAME"] for each in [run, *servers]] == ["127.0.0.2", *["127.0.0.1"] * 2]
+    urls = [f"http://127.0.0.1:{server['arguments'][-1]}" for server in servers]
     assert run["arguments"][-1] == f"rollout.urls={urls[0]},{urls[1]}"
     token = run["environment"]["MEGALIGN_TOKEN"]
     assert len(token) == 48

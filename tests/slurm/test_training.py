@@ -56,7 +56,7 @@ def test_ppo_saves_its_critics_worker_when_warned_and_learns_as_without_one(clus
     warn_after_a_step(cluster, job, output)
     assert cluster.end_of(job) == ("COMPLETED", 1), log_of(output, job)
     assert "going on from" in log_of(output, job)
-    assert yaml.safe_load((output / "config.yaml").read_text())["ppo"]["critic"]["url"].startswith("http://127.0.0.2:")
+    assert yaml.safe_load((output / "config.yaml").read_text())["ppo"]["critic"]["url"].startswith("http://127.0.0.1:")
     assert (output / "slurm" / f"{job}.critic.log").read_text().count("stopped by SIGUSR1") == 2
 
     cluster.run("megalign", "train", *same, f"output={local}")
