@@ -120,6 +120,8 @@ def _hand_over(given: dict[str, Any]) -> dict[str, str]:
     if workers.reward.nodes:
         number = _served_reward(run)
         reward, keys["reward"] = run.rewards[number], f"rewards.{number}.source"
+        if reward.label or reward.reads:
+            raise UserError(f"workers.reward: a worker takes no rewards.label or .reads, which {reward.title} has")
         overridden(given, [f"{keys['reward']}=http://reward"])
         given["rewards"][number]["name"] = reward.title
         overridden(given, [f"workers.reward.model={workers.reward.model or reward.source}"])

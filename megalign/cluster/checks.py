@@ -13,6 +13,8 @@ from megalign.cluster.inputs import data_of, models_of
 from megalign.data.origins import find_origin
 from megalign.errors import UserError
 from megalign.platform.kernels import check_wishes
+from megalign.platform.packages import require_bridge
+from megalign.platform.triton_server import check_installed
 from megalign.serving.settings import load_worker
 from megalign.serving.start import WORKERS
 from megalign.training import resume
@@ -20,6 +22,7 @@ from megalign.training.config import load_stored
 from megalign.training.job import Job
 from megalign.training.run_folder import RunFolder
 from megalign.training.settings import Run
+from megalign.training.trackers import check_trackers
 
 
 def check(allocation: Allocation, waits: bool, fetch: bool) -> bool:
@@ -30,6 +33,7 @@ def check(allocation: Allocation, waits: bool, fetch: bool) -> bool:
     run, folder, models = allocation.run, RunFolder(allocation.run), models_of(allocation)
     gpus = run.slurm.gpus_per_node > 0
     check_wishes(run.precision, run.kernels.transformer_engine, run.kernels.apex, gpus)
+    _check_packages(allocation)
     awaited = {name for name in models.values() if waits and _is_yet_to_come(name)}
     on_the_hub = {key: name for key, name in models.items() if name not in awaited and not _is_folder(name)}
     weights = fetch or not on_the_hub
@@ -53,6 +57,17 @@ def check(allocation: Allocation, waits: bool, fetch: bool) -> bool:
             with reading(f"{key}={name}"):
                 snapshot_download(name, allow_patterns=[*SMALL_FILES, "model*.safetensors"])
     return unfinished
+
+
+def _check_packages(allocation: Allocation) -> None:
+    """Of the steps that will run in this very environment."""
+    if allocation.run.slurm.python or allocation.run.slurm.setup:
+        return
+    if not allocation.training.image:
+        require_bridge()
+        check_trackers(allocation.run.log)
+    if any(worker.program not in SERVERS and not worker.image for worker in allocation.workers):
+        check_installed()
 
 
 def _for_this_node(run: Run) -> Run:
@@ -102,6 +117,8 @@ def _check_ahead(allocation: Allocation, awaited: set[str]) -> None:
         return
     for name, split in data_of(run).items():
         find_origin(name, split).identity()
+    if (template := run.data.chat_template) and not Path(template).expanduser().exists() and template not in awaited:
+        locate(template, False)
     print(
         f"warning: {', '.join(sorted(own))} is yet to be made, so the rows and the layout are checked only by the job"
     )

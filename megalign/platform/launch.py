@@ -135,7 +135,8 @@ def fail_together(message: str, status: int) -> NoReturn:
             if store is not None:
                 store.set("reported", "")
         if store is not None and ranks.rank() == 0 and "TORCHELASTIC_RUN_ID" not in os.environ:
-            # Its store has to tell the ranks that fail in the same way that they are not the first.
+            ranks.fail_followers()
+            # Its store has to tell the other ranks, as they fail, that they are not the first.
             deadline = time.monotonic() + LINGER_SECONDS
             while store.add("failures", 0) < ranks.world_size() and time.monotonic() < deadline:
                 time.sleep(0.1)

@@ -85,7 +85,14 @@ def from_leader(flag: bool) -> bool:
     key = f"flag {next(_flags)}"
     if rank() == 0:
         store().set(key, str(int(flag)))
-    return store().get(key) == b"1"
+    if (answer := store().get(key)) == b"failed":
+        raise MegalignError("rank 0 has failed")
+    return answer == b"1"
+
+
+def fail_followers() -> None:
+    """Rank 0 has failed, so ranks that wait for its next flag fail too."""
+    store().set(f"flag {next(_flags)}", "failed")
 
 
 def gather[T](value: T, group: Any = None) -> list[T]:

@@ -1,5 +1,7 @@
 """Real runs through `submit`, against the same runs without SLURM."""
 
+import re
+
 import pytest
 import yaml
 
@@ -84,4 +86,4 @@ def test_a_mistake_that_only_rank_0_meets_is_not_requeued(cluster, sft, tmp_path
     cluster.run("scontrol", "release", job)
     assert cluster.end_of(job) == ("FAILED", 0), log_of(output, job)
     assert log_of(output, job).count("belongs to another run") == 1
-    assert "Traceback" not in log_of(output, job)
+    assert not re.search("Traceback|Exception raised", log_of(output, job))
