@@ -1,6 +1,6 @@
 BIN := .venv/bin
 
-.PHONY: setup demo docs test test-slurm lint benchmark benchmark-grpo benchmark-rows benchmark-tara benchmark-workers families plans
+.PHONY: setup demo docs test test-slurm lint benchmark benchmark-gpu benchmark-growth benchmark-rows benchmark-tara benchmark-workers families plans
 
 setup: .venv/ready
 
@@ -28,10 +28,15 @@ test-slurm: setup
 	$(BIN)/python -m pytest -q tests/slurm
 
 benchmark: setup
-	$(BIN)/python benchmarks/dpo.py $(DATA)
+	$(BIN)/python -m benchmarks.speed $(DATA)
 
-benchmark-grpo: setup
-	$(BIN)/python benchmarks/grpo.py $(DATA)
+benchmark-growth: setup
+	$(BIN)/python -m benchmarks.growth
+
+# It runs in the environment at hand, such as an NGC container's: make benchmark-gpu BIN=/usr/bin
+benchmark-gpu:
+	CUDA_VISIBLE_DEVICES=0 $(BIN)/python -m pytest -q tests/bridge tests/engine tests/platform/test_kernels.py
+	CUDA_VISIBLE_DEVICES=0 $(BIN)/python -m benchmarks.gpu
 
 benchmark-rows: setup
 	$(BIN)/python benchmarks/rows.py

@@ -10,6 +10,7 @@ import signal
 import subprocess
 import sys
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -21,20 +22,22 @@ class Result:
     name: str
     seconds: list[float]
     """Of each step, with its share of any pass made ahead."""
-    losses: list[float]
+    lines: list[dict]
     peak_gb: float
 
 
 class Contender:
-    """A Python command, kept to the CPU, that adds a line to `output/metrics.jsonl` as it ends each piece of work."""
+    """A Python command that adds a line to `output/metrics.jsonl` as it ends each piece of work."""
 
-    def __init__(self, name: str, arguments: list[str], output: Path, turn: float) -> None:
+    def __init__(
+        self, name: str, arguments: list[str], output: Path, turn: float, variables: dict | None = None
+    ) -> None:
         self.name, self.turn = name, turn
         self.metrics, self.log = output / "metrics.jsonl", output.with_suffix(".log")
         self.turns: list[tuple[float, float]] = []
         self.lines: list[tuple[float, dict]] = []
         with self.log.open("w") as file:
-            environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+            environment = os.environ | (variables or {})
             self.process = subprocess.Popen([sys.executable, *arguments], stdout=file, stderr=file, env=environment)
         self.process.send_signal(signal.SIGSTOP)
 
@@ -58,14 +61,19 @@ class Contender:
         """A line's `seconds` are the clock's: take out the time spent stopped."""
         return sum(max(0, min(stop, end) - max(start, end - seconds)) for start, stop in self.turns)
 
-    def result(self) -> Result:
-        steps = [(self.charged(end, line["seconds"]), line["loss"]) for end, line in self.lines if "loss" in line]
+    def result(self, untimed: Sequence[str] = ()) -> Result:
+        """`untimed` names the phases that a step begins with, and that do not count."""
+        steps = [
+            (self.charged(end, line["seconds"] - sum(line.get(f"{phase}_seconds", 0) for phase in untimed)), line)
+            for end, line in self.lines
+            if "loss" in line
+        ]
         ahead = sum(self.charged(end, line["seconds"]) for end, line in self.lines if "loss" not in line)
         seconds = [own + ahead / len(steps) for own, _ in steps]
-        return Result(self.name, seconds, [loss for _, loss in steps], self.usage.ru_maxrss * 1024 / 1e9)
+        return Result(self.name, seconds, [line for _, line in steps], self.usage.ru_maxrss * 1024 / 1e9)
 
 
-def take_turns(contenders: list[Contender]) -> list[Result]:
+def take_turns(contenders: list[Contender]) -> None:
     try:
         while running := [contender for contender in contenders if contender.process.returncode is None]:
             for contender in running:
@@ -73,4 +81,3 @@ def take_turns(contenders: list[Contender]) -> list[Result]:
     finally:
         for contender in contenders:
             contender.process.kill()
-    return [contender.result() for contender in contenders]

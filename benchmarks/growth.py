@@ -1,0 +1,92 @@
+"""How a step's memory grows with its rows, their length and the vocabulary, and what packing a large step takes."""
+
+import os
+import statistics
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+
+from megalign import Loss, Sample
+from megalign.engine.packing import Packer
+from megalign.platform.launch import start_ranks
+from tests.models import save_tiny
+
+SIZES = {"hidden_size": 128, "intermediate_size": 512, "num_hidden_layers": 4, "max_position_embeddings": 2**15}
+BUDGET = 4096
+WEIGHTS_8B, ATTENTION_8B, GPU_FLOPS = 7.5e9, 32 * 256 * 32 / 7e9, 400e12
+
+
+def rows_of(lengths: np.ndarray, vocabulary: int) -> list[list[Sample]]:
+    random = np.random.default_rng(0)
+    return [[Sample(random.integers(2, vocabulary, length), np.arange(length) > 0)] for length in lengths]
+
+
+def megabytes(key: str) -> float:
+    return (
+        next(int(line.split()[1]) for line in Path("/proc/self/status").read_text().splitlines() if key in line) / 1e3
+    )
+
+
+def step_memory(model: Path, rows: int, length: int) -> float:
+    """Beyond what the engine holds between steps."""
+    from megalign import Engine
+
+    engine = Engine.from_pretrained(model, precision="fp32", microbatch_tokens=1024)
+    for groups in (rows_of(np.array([8]), 257), rows_of(np.full(rows, length), 257)):
+        Path("/proc/self/clear_refs").write_text("5")
+        before = megabytes("VmRSS")
+        engine.forward_backward(groups, lambda out, batch: Loss(batch.token_mean(-out.logprobs)))
+        engine.step()
+    return megabytes("VmHWM") - before
+
+
+def memory() -> None:
+    # Freed tensors then leave the process, so its peak is theirs.
+    os.environ |= {"MALLOC_MMAP_THRESHOLD_": "65536", "CUDA_VISIBLE_DEVICES": ""}
+    print("| rows | tokens a row | vocabulary | a step's memory, MB |\n|---|---|---|---|")
+    for rows, length, vocabulary in [
+        (4, 1024, 257),
+        (64, 1024, 257),
+        (1, 5120, 257),
+        (1, 10240, 257),
+        (1, 5120, 150_000),
+    ]:
+        with tempfile.TemporaryDirectory() as folder:
+            model = save_tiny(Path(folder), "llama", vocab_size=vocabulary, **SIZES)
+            print(
+                f"| {rows} | {length:,} | {vocabulary:,} | {start_ranks(1, step_memory, model, rows, length)[0]:.0f} |"
+            )
+
+
+def lengths_of(rows: int, median: int, seed: int) -> np.ndarray:
+    return np.random.default_rng(seed).lognormal(np.log(median), 0.7, rows).clip(30, BUDGET).astype(int)
+
+
+def packing() -> None:
+    lengths, seconds = lengths_of(8192, 2000, 0), []
+    packer, groups = Packer(BUDGET, attention_cost=ATTENTION_8B, ranks=256), rows_of(lengths, 10**5)
+    for _ in range(5):
+        started = time.perf_counter()
+        packer.pack(0, 1, groups)
+        seconds.append(time.perf_counter() - started)
+    step, taken = 6 * WEIGHTS_8B * lengths.sum() / 256 / GPU_FLOPS, statistics.median(seconds)
+    print(f"\n8,192 rows for 256 ranks: {taken * 1e3:.0f} ms, {taken / step:.1%} of an 8B model's step of {step:.1f} s")
+
+    random, found = np.random.default_rng(0), []
+    for seed in range(60):
+        ranks, median = random.choice([2, 8, 32]), random.choice([200, 500, 1000, 1500])
+        lengths = lengths_of(int(random.uniform(20, 40) * ranks * BUDGET / median / 1.27), median, seed)
+        deal = Packer(BUDGET, attention_cost=ATTENTION_8B, ranks=ranks).deal(rows_of(lengths, 10**5))
+        shares = [lengths[np.concatenate(rank).astype(int)] for rank in deal]
+        costs = [(share + ATTENTION_8B * share**2 / 2).sum() for share in shares]
+        found += [(lengths.sum() / (BUDGET * ranks * len(deal[0])), max(costs) / min(costs) - 1)] * (len(deal[0]) >= 20)
+    full, uneven = np.array(found).T
+    print(f"{len(found)} steps of 20 or more microbatches a rank: {np.median(full):.1%} full in the median,", end=" ")
+    print(f"{full.min():.1%} at worst, {(full < 0.95).sum()} under 95%; ranks within {uneven.max():.1%}")
+
+
+if __name__ == "__main__":
+    memory()
+    packing()
