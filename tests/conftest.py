@@ -6,12 +6,15 @@ import pytest
 from hypothesis import settings
 from transformers.utils import logging
 
+from megalign.platform.memory import collect_rarely
 from megalign.training.config import load_run
 from tests.models import save_tiny, sums, write_rows
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 logging.disable_progress_bar()
+os.environ["WANDB_ERROR_REPORTING"] = "false"
+collect_rarely()
 
 
 @pytest.fixture(scope="session", autouse=True)

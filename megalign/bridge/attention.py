@@ -12,7 +12,6 @@ Shapes: queries and outputs are [tokens, heads, width]; keys and values are [tok
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
 from typing import Any, Protocol
 
 import numpy as np
@@ -22,7 +21,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megalign.bridge.segments import Segment
-from megalign.platform.device import CHUNK_ELEMENTS
+from megalign.platform.device import CHUNK_ELEMENTS, on_device
 
 MIN_TILE = 64
 
@@ -48,15 +47,13 @@ class Piece:
     most_keys: int
 
     @classmethod
-    def of(cls, segments: Sequence[Segment], device: torch.device) -> "Piece":
+    def of(cls, segments: Sequence[Segment]) -> "Piece":
         queries = slice(segments[0].start, segments[-1].stop)
         paths = np.concatenate([segment.path for segment in segments])
         in_a_row = (np.diff(paths) == 1).all()
-        keys = slice(int(paths[0]), int(paths[-1]) + 1) if in_a_row else torch.from_numpy(paths).to(device)
+        keys = slice(int(paths[0]), int(paths[-1]) + 1) if in_a_row else on_device(paths)
         counts = [segment.stop - segment.start for segment in segments], [len(segment.path) for segment in segments]
-        query_bounds, key_bounds = (
-            torch.tensor([0, *accumulate(count)], dtype=torch.int32, device=device) for count in counts
-        )
+        query_bounds, key_bounds = (on_device(np.cumsum([0, *count], dtype=np.int32)) for count in counts)
         return cls(queries, keys, query_bounds, key_bounds, max(counts[0]), max(counts[1]))
 
 

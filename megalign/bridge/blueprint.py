@@ -38,7 +38,7 @@ class Blueprint:
 
     @cached_property
     def kernel_choice(self) -> KernelChoice:
-        return choose_kernels(self.precision, self.kernels.transformer_engine, self.kernels.apex)
+        return choose_kernels(self.precision, **dict(self.kernels))
 
     @cached_property
     def trained(self) -> dict[str, tuple[int, ...]]:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 import megalign.platform.adapt  # noqa: F401
 from megalign.bridge.architecture import Architecture, Layer
 from megalign.bridge.attention import Scoring, TreeAttention
+from megalign.bridge.norm import HostNorm
 from megalign.bridge.plan import Plan
 from megalign.platform.device import device
 
@@ -56,6 +57,10 @@ class Norm(nn.RMSNorm):
     def __init__(self, config: Any, hidden_size: int, eps: float) -> None:
         super().__init__(hidden_size, eps, device=device(), dtype=config.params_dtype)
         vars(self.weight)["sequence_parallel"] = config.sequence_parallel
+
+    def forward(self, x: Tensor) -> Tensor:
+        """On a GPU, PyTorch has one kernel for it."""
+        return HostNorm.apply(x, self.weight, self.eps) if x.is_cpu and x.dtype == torch.float32 else super().forward(x)
 
 
 class OffsetNorm(Norm):

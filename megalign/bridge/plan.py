@@ -15,7 +15,8 @@ from megalign.bridge.architecture import Architecture, Rope
 from megalign.bridge.attention import Flash, Kernel, Piece, Tiled
 from megalign.bridge.context import BLOCKS, deal_tokens, own_segments, positions_of
 from megalign.bridge.segments import Segment
-from megalign.platform.device import device, has_flash_attention
+from megalign.platform.device import device, has_flash_attention, on_device
+from megalign.platform.fusion import fused
 
 from megatron.core import parallel_state
 from megatron.core.packed_seq_params import PackedSeqParams
@@ -50,13 +51,17 @@ class Plan(PackedSeqParams):
         """RoPE on [tokens, heads, width]. It may reorder channels, which the product of a query and a key ignores."""
         if rope is None:
             return heads.contiguous()
-        cos, sin = self.turns[rope]
-        width = cos.shape[-1]
-        part = heads if width == heads.shape[-1] else heads[..., :width]
-        if rope.interleaved:
-            part = part.unflatten(-1, (-1, 2)).mT.flatten(-2)
-        part = torch.addcmul(part * cos, part.roll(width // 2, -1), sin)
-        return part if width == heads.shape[-1] else torch.cat([part, heads[..., width:]], -1)
+        return turned(heads, *self.turns[rope], rope.interleaved)
+
+
+@fused
+def turned(heads: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
+    width = cos.shape[-1]
+    part = heads if width == heads.shape[-1] else heads[..., :width]
+    if interleaved:
+        part = part.unflatten(-1, (-1, 2)).mT.flatten(-2)
+    part = torch.addcmul(part * cos, part.roll(width // 2, -1), sin)
+    return part if width == heads.shape[-1] else torch.cat([part, heads[..., width:]], -1)
 
 
 class Planner:
@@ -78,15 +83,15 @@ class Planner:
     def __call__(self, segments: Sequence[Segment], uses: NDArray[np.int64], balance: Balance | None) -> Plan:
         dealt = deal_tokens(segments, self.cp.size())
         places, segments = dealt[self.cp.rank()], own_segments(segments, dealt, self.cp.rank())
-        positions = torch.from_numpy(positions_of(segments)).to(device())
+        positions = on_device(positions_of(segments))
         routed = uses[places].reshape(self.tp.size(), -1)[self.tp.rank()]
         return Plan(
             places=places,
             kernel=self.kernel,
-            pieces=[Piece.of(part, device()) for part in self.kernel.split(segments)],
+            pieces=[Piece.of(part) for part in self.kernel.split(segments)],
             turns={rope: self._turns(rope, positions) for rope in self.frequencies},
             balance=balance,
-            uses=torch.from_numpy(routed).to(device(), torch.float32) if balance else None,
+            uses=on_device(routed).float() if balance else None,
         )
 
     def _turns(self, rope: Rope, positions: Tensor) -> tuple[Tensor, Tensor]:

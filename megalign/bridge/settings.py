@@ -101,6 +101,10 @@ class Kernels(Settings):
     apex: bool | Literal["auto"] = "auto"
     """Add a weight's gradient to the fp32 sum inside the matrix product. `auto` is true if its
     `fused_weight_gradient_mlp_cuda` is installed."""
+    onednn: bool | Literal["auto"] = "auto"
+    """On CPU in fp32, multiply matrices with oneDNN. `auto` is true on AMD's CPUs with AVX-512, where PyTorch's default
+    is half as fast."""
 
-
-PLAIN_KERNELS = Kernels(transformer_engine=False, apex=False)
+    def plain(self) -> "Kernels":
+        """With Megatron-Core's own linear layers."""
+        return Kernels(transformer_engine=False, apex=False, onednn=self.onednn)

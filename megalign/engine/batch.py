@@ -9,6 +9,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from megalign.data.sample import Group, samples_of
 from megalign.errors import UserError
+from megalign.platform.device import on_device
 
 
 @dataclass(frozen=True)
@@ -40,10 +41,11 @@ class Batch:
         self._samples = samples_of(groups)
         self.group_count = len(groups)
         self._totals = totals
+        self._place = place = torch.as_tensor if device.type == "cpu" else on_device
         counts = [sample.scored for sample in self._samples]
-        self.mask = (torch.arange(max(counts)) < torch.tensor(counts)[:, None]).to(device)
+        self.mask = place(torch.arange(max(counts)) < torch.tensor(counts)[:, None])
         """[samples, scored tokens]: False at the padding."""
-        self.groups = torch.tensor([number for number, group in enumerate(groups) for _ in group], device=device)
+        self.groups = place(torch.tensor([number for number, group in enumerate(groups) for _ in group]))
         """[samples]: the place of each one's group in the microbatch."""
 
     def __getitem__(self, name: str) -> Tensor:
@@ -52,7 +54,7 @@ class Batch:
             raise UserError(f"the loss reads {name!r}, which some samples do not have")
         values = [torch.tensor(sample.values[name]) for sample in self._samples]
         stacked = pad_sequence(values, batch_first=True) if values[0].ndim else torch.stack(values)
-        return stacked.to(self.mask.device)
+        return self._place(stacked)
 
     def token_mean(self, values: Tensor) -> Tensor:
         """`values` is [samples, scored tokens]; its padding does not count."""

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megalign.engine.head import Softmax, carry_back, logit_chunks, over_ranks
+from megalign.engine.head import Softmax, carry_back, over_ranks, product_chunks
 
 
 @dataclass(frozen=True)
@@ -23,9 +23,9 @@ class Lesson:
 
 
 def _both(hidden: Tensor, weight: Tensor, rows: int, softmax: Softmax, lesson: Lesson) -> Iterator[tuple[Any, ...]]:
-    theirs = logit_chunks(lesson.hidden, lesson.weight, rows, lesson.softmax)
-    for (span, student), (_, teacher) in zip(logit_chunks(hidden, weight, rows, softmax), theirs, strict=True):
-        yield span, student, teacher
+    theirs = product_chunks(lesson.hidden, lesson.weight, rows)
+    for (span, student), (_, teacher) in zip(product_chunks(hidden, weight, rows), theirs, strict=True):
+        yield span, softmax.logits(student), lesson.softmax.logits(teacher)
 
 
 def _joined(parts: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Literal, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -61,7 +62,9 @@ class Engine:
             microbatch_tokens, share_prefixes, model.attention_cost(), parallel.dp, parallel.pp, parallel.vpp > 1
         )
         self._work = Work(model, frozen=bool(blueprint.adapters))
-        self._schedule = Schedule(packer, Planner(model, self._model.config), model, self._work)
+        self._schedule = Schedule(
+            packer, Planner(model, self._model.config), model, self._work, blueprint.kernel_choice.onednn
+        )
         self._has_gradients = False
         self._quantizers: Quantizers | None = None
 
@@ -221,6 +224,10 @@ class Engine:
     ) -> dict[str, float]:
         return self._measure(groups, loss, whole, self._question(**outputs), backward=False)
 
+    def _expect(self, groups: Sequence[Group]) -> None:
+        """Pack them now, for calls to come. Another thread may do this while a pass runs."""
+        self._schedule.packed.expect(groups)
+
     def _quantize(self, format: Format, stored: Ranges | None, rows: Sequence[Group]) -> None:
         """From here on, passes of the current weights round as this format does. `rows` give the ranges not stored."""
         self._settle()
@@ -304,10 +311,10 @@ class Engine:
         if not groups or not all(isinstance(group, Sequence) and group for group in groups):
             raise UserError("give at least one group, and make each a list of at least one Sample")
         vocabulary = self._blueprint.checkpoint.config.vocab_size
-        for sample in samples_of(groups):
-            for token in (sample.tokens.min(), sample.tokens.max()):
-                if not 0 <= token < vocabulary:
-                    raise UserError(f"token id {token} is outside the model's vocabulary of {vocabulary}")
+        tokens = np.concatenate([sample.tokens for sample in samples_of(groups)])
+        for token in (tokens.min(), tokens.max()):
+            if not 0 <= token < vocabulary:
+                raise UserError(f"token id {token} is outside the model's vocabulary of {vocabulary}")
 
     def _expect_gradients(self, call: str) -> None:
         if not self._has_gradients:

@@ -4,14 +4,18 @@ import heapq
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from megalign.data.sample import Group
-from megalign.engine.tree import common_prefix, walk
+import numpy as np
+
+from megalign.data.sample import Group, samples_of
+from megalign.engine.tree import Tree, build_tree, common_prefix, walk
 
 # Groups stay together when at least this share of one's tokens is a prefix of its neighbour's.
 LONG_PREFIX = 0.25
+# From this many microbatches a rank, one fewer is worth ranks whose costs differ by this much.
+MANY, IMBALANCE = 8, 0.02
 
 
-@dataclass
+@dataclass(slots=True)
 class _Load:
     """Groups, with an upper bound on the tokens and the work of their tree."""
 
@@ -37,6 +41,13 @@ class Packer:
     interleaved: bool = False
     """Virtual stages take microbatches in rounds of `stages`. With one round, Megatron's schedule would hang."""
 
+    def pack(self, rank: int, multiple: int, groups: Sequence[Group]) -> tuple[list[list[int]], list[Tree]]:
+        """One rank's microbatches: the indices of their groups, and their trees."""
+        own = self.deal(groups)[rank]
+        # A run of one token repeats the activations of its first, so this filler shows calibration nothing new.
+        shape = self.share, multiple, int(groups[0][0].tokens[0]) if groups else 0
+        return own, [build_tree(samples_of([groups[index] for index in indices]), *shape) for indices in own]
+
     def deal(self, groups: Sequence[Group]) -> list[list[list[int]]]:
         """The indices of the groups, by rank and microbatch. Every rank has as many microbatches; some may be empty."""
         bundles = self._bundle(groups, sorted(range(len(groups)), key=lambda index: groups[index][0].tokens.tobytes()))
@@ -48,6 +59,8 @@ class Packer:
             bundles += self._bundle(groups, largest.groups[:half]) + self._bundle(groups, largest.groups[half:])
         shares = _balance(bundles, self.ranks)
         tightest = [self._first_fit(share) for share in shares]
+        if (most := max(map(len, tightest))) >= MANY and (tighter := self._squeeze(bundles, most - 1)):
+            tightest, shares = tighter, [[bundle for part in rank for bundle in part] for rank in tighter]
         # A pipeline with fewer microbatches than stages never has them all at work.
         count = max(1, *map(len, tightest), min(self.stages, max(map(len, shares))))
         if self.interleaved:
@@ -69,14 +82,34 @@ class Packer:
         bundles: list[_Load] = []
         for index in order:
             group = groups[index]
-            spans = [(shared, len(group[member].tokens)) for member, shared in walk(group, self.share)]
-            tokens, cost = sum(stop - start for start, stop in spans), sum(self._cost(*span) for span in spans)
+            tokens, cost = 0, 0.0
+            for member, start in walk(group, self.share) if group[1:] else [(0, 0)]:
+                stop = len(group[member].tokens)
+                tokens, cost = tokens + stop - start, cost + self._cost(start, stop)
             shared = common_prefix(groups[bundles[-1].groups[-1]][0], group[0]) if self.share and bundles else 0
             if shared >= LONG_PREFIX * tokens and bundles[-1].tokens + tokens - shared <= self.budget:
                 bundles[-1].add(_Load([index], tokens - shared, cost - self._cost(0, shared)))
             else:
                 bundles.append(_Load([index], tokens, cost))
         return bundles
+
+    def _squeeze(self, bundles: list[_Load], count: int) -> list[list[list[_Load]]] | None:
+        """Into `count` microbatches a rank, if they go: the longest bundle left, to the cheapest rank that has room."""
+        if sum(min(bundle.tokens, self.budget) for bundle in bundles) > self.ranks * count * self.budget:
+            return None
+        parts: list[list[list[_Load]]] = [[[] for _ in range(count)] for _ in range(self.ranks)]
+        room, costs = np.full((self.ranks, count), self.budget), np.zeros(self.ranks)
+        most_room = room.max(1)
+        for bundle in sorted(bundles, key=lambda bundle: -bundle.tokens):
+            tokens = min(bundle.tokens, self.budget)
+            rank = np.where(most_room >= tokens, costs, np.inf).argmin()
+            if most_room[rank] < tokens:
+                return None
+            place = (room[rank] >= tokens).argmax()
+            parts[rank][place].append(bundle)
+            room[rank, place] -= tokens
+            costs[rank], most_room[rank] = costs[rank] + bundle.cost, room[rank].max()
+        return parts if costs.max() <= (1 + IMBALANCE) * costs.min() else None
 
     def _first_fit(self, bundles: list[_Load]) -> list[list[_Load]]:
         parts: list[list[_Load]] = []

@@ -5,7 +5,6 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-import torch
 import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
@@ -17,14 +16,10 @@ from megalign.bridge.plan import Planner
 from megalign.engine.divergence import Divergence, Lesson
 from megalign.engine.head import Softmax, TargetLogprobs, partial_values
 from megalign.engine.tree import Tree
-from megalign.platform.device import device
+from megalign.platform.device import on_device
 
 from megatron.core.tensor_parallel import reduce_from_tensor_model_parallel_region as summed
 from megatron.core.utils import ensure_params_ready
-
-
-def on_device(array: NDArray[Any]) -> Tensor:
-    return torch.from_numpy(array).to(device())
 
 
 @dataclass(frozen=True)

@@ -13,15 +13,18 @@ from torch import Tensor
 import megalign.platform.adapt  # noqa: F401
 from megalign.bridge.architecture import Architecture
 from megalign.bridge.plan import Balance, Planner
-from megalign.data.sample import Group, samples_of
+from megalign.data.sample import Group
+from megalign.engine.ahead import Ahead
 from megalign.engine.divergence import Lesson
 from megalign.engine.head import Softmax
 from megalign.engine.loss import Outputs
 from megalign.engine.packing import Packer
-from megalign.engine.readout import Readout, on_device
-from megalign.engine.tree import Tree, build_tree
+from megalign.engine.readout import Readout
+from megalign.engine.tree import Tree
 from megalign.engine.work import Work
 from megalign.platform import ranks, stall
+from megalign.platform.device import on_device
+from megalign.platform.products import through_onednn
 
 from megatron.core import parallel_state
 from megatron.core.pipeline_parallel import get_forward_backward_func
@@ -49,11 +52,13 @@ class Question:
 
 
 class Schedule:
-    def __init__(self, packer: Packer, planner: Planner, model: Architecture, work: Work) -> None:
+    def __init__(self, packer: Packer, planner: Planner, model: Architecture, work: Work, onednn: bool) -> None:
         self.packer = packer
         self.planner = planner
         self.model = model
         self.work = work
+        self.onednn = onednn
+        self.packed = Ahead(partial(packer.pack, parallel_state.get_data_parallel_rank(), planner.multiple))
 
     def run(
         self,
@@ -64,10 +69,7 @@ class Schedule:
         backward: bool,
         balance: Balance | None = None,
     ) -> Pass:
-        microbatches = self.packer.deal(groups)[parallel_state.get_data_parallel_rank()]
-        # A run of one token repeats the activations of its first, so this filler shows calibration nothing new.
-        shape = self.packer.share, self.planner.multiple, int(groups[0][0].tokens[0]) if groups else 0
-        trees = [build_tree(samples_of([groups[index] for index in indices]), *shape) for indices in microbatches]
+        microbatches, trees = self.packed(groups)
         lessons = dict(enumerate(question.teach(trees) if question.teach else []))
         finished: list[tuple[list[int], dict[str, Tensor]]] = []
 
@@ -131,7 +133,7 @@ class Schedule:
             self.work.count(tree, backward)
         for chunk in chunks:
             chunk.train(backward)
-        with torch.set_grad_enabled(backward):
+        with torch.set_grad_enabled(backward), through_onednn(self.onednn):
             get_forward_backward_func()(
                 forward_step_func=forward_step,
                 data_iterator=[enumerate(trees) for _ in chunks],

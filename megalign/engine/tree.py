@@ -29,8 +29,8 @@ class Tree:
 
 def common_prefix(first: Sample, second: Sample) -> int:
     length = min(len(first.tokens), len(second.tokens))
-    differences = np.flatnonzero(first.tokens[:length] != second.tokens[:length])
-    return int(differences[0]) if len(differences) else length
+    differs = first.tokens[:length] != second.tokens[:length]
+    return int(place) if differs[place := differs.argmax()] else length
 
 
 def walk(samples: Sequence[Sample], share: bool) -> Iterator[tuple[int, int]]:

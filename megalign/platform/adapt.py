@@ -4,11 +4,14 @@ import importlib
 import logging
 import warnings
 
-from megalign.platform import cpu, lora, optional
+from megalign.platform import cpu, deferred, fusion, lora, optional
 from megalign.platform.device import CUDA
 from megalign.platform.packages import require_bridge
 
 require_bridge()
+
+BRIDGE_MODULES = ["models.gpt_provider", "models.gpt_oss.gpt_oss_bridge", "peft.canonical_lora"]
+"""These import the rest of what we use."""
 
 # Both packages warn of every optional kernel that is absent; `megalign doctor` says that once.
 with warnings.catch_warnings(action="ignore"):
@@ -17,7 +20,7 @@ with warnings.catch_warnings(action="ignore"):
     try:
         importlib.import_module("megatron.core")
         with optional.placeholders():
-            importlib.import_module("megatron.bridge")
+            deferred.import_only(BRIDGE_MODULES)
     finally:
         logging.disable(logging.NOTSET)
         # The import also configures the root logger, which would print every other library's INFO lines.
@@ -26,7 +29,11 @@ with warnings.catch_warnings(action="ignore"):
 
 logging.getLogger("megatron").setLevel(logging.ERROR)
 warnings.filterwarnings("ignore", module=r"megatron\.")
+# torch 2.14 renames two collectives, and 2.11 has only their old names.
+warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+_tensor` is deprecated", FutureWarning)
 
 lora.lengthen_absent_adapters()
-if not CUDA:
+if CUDA:
+    fusion.fuse_swiglu_for_all_lengths()
+else:
     cpu.patch_megatron()

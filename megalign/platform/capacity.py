@@ -7,6 +7,7 @@ from functools import cache
 import torch
 
 from megalign.platform.device import CUDA, device
+from megalign.platform.products import through_onednn
 
 # NVIDIA's figures for dense bf16 products. The first name that a GPU's own holds is its entry.
 PUBLISHED_TFLOPS = {
@@ -23,19 +24,19 @@ PUBLISHED_TFLOPS = {
 
 
 @cache
-def peak_flops(dtype: torch.dtype) -> float:
+def peak_flops(dtype: torch.dtype, onednn: bool) -> float:
     name = torch.cuda.get_device_name() if CUDA and dtype == torch.bfloat16 else ""
     published = next((tflops for kind, tflops in PUBLISHED_TFLOPS.items() if kind in name), None)
-    return published * 1e12 if published else product_flops(dtype, 8192 if CUDA else 768)
+    with through_onednn(onednn):
+        return published * 1e12 if published else product_flops(dtype, 8192 if CUDA else 1024)
 
 
 def product_flops(dtype: torch.dtype, size: int, tries: int = 4) -> float:
     """Of the fastest of some products of two square matrices."""
     matrix, times = torch.ones(size, size, dtype=dtype, device=device()), []
-    product = torch.zeros_like(matrix)
     for _ in range(tries):
         started = time.perf_counter()
-        torch.mm(matrix, matrix.T, out=product)[0, 0].item()
+        (matrix @ matrix.T)[0, 0].item()
         times.append(time.perf_counter() - started)
     return 2 * size**3 / min(times)
 

@@ -3,9 +3,11 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from megalign.errors import UserError
 
@@ -24,6 +26,12 @@ CHUNK_ELEMENTS = GPU_CHUNK_ELEMENTS if CUDA else HOST_CHUNK_ELEMENTS
 
 def device() -> torch.device:
     return torch.device("cuda", torch.cuda.current_device()) if CUDA else torch.device("cpu")
+
+
+def on_device(values: NDArray[Any] | torch.Tensor) -> torch.Tensor:
+    """Through pinned memory: a plain copy would wait for all the work that the GPU has been given."""
+    tensor = torch.as_tensor(values)
+    return tensor.pin_memory().to(device(), non_blocking=True) if CUDA else tensor
 
 
 def has_own_memory() -> bool:

@@ -7,6 +7,7 @@ from typing import Literal
 import torch
 
 from megalign.errors import UserError
+from megalign.platform import products
 from megalign.platform.device import CUDA, resolve_precision
 
 # PyPI's `apex` is another project, so look for the extension that NVIDIA's builds.
@@ -18,11 +19,12 @@ TITLES = {"transformer_engine": "Transformer Engine", "apex": "NVIDIA Apex"}
 class KernelChoice:
     transformer_engine: bool = False
     apex: bool = False
+    onednn: bool = False
 
     def describe(self) -> str:
         layers = "Transformer Engine's" if self.transformer_engine else "Megatron-Core's own"
         sums = "Apex's fused kernel" if self.apex else "PyTorch"
-        return f"{layers} linear layers; weight gradients summed by {sums}"
+        return f"{layers} linear layers; weight gradients summed by {sums}" + "; products by oneDNN" * self.onednn
 
 
 def absence(package: str) -> str | None:
@@ -44,8 +46,17 @@ def check_wishes(
             raise UserError(f"{wish} needs a GPU, and the job asks for none")
 
 
+def uses_onednn(precision: str, wanted: bool | Literal["auto"]) -> bool:
+    return (
+        not CUDA and resolve_precision(precision) == "fp32" and (products.is_faster() if wanted == "auto" else wanted)
+    )
+
+
 def choose_kernels(
-    precision: str, transformer_engine: bool | Literal["auto"] = "auto", apex: bool | Literal["auto"] = "auto"
+    precision: str,
+    transformer_engine: bool | Literal["auto"] = "auto",
+    apex: bool | Literal["auto"] = "auto",
+    onednn: bool | Literal["auto"] = "auto",
 ) -> KernelChoice:
     precision = resolve_precision(precision)
     for package, wanted in [("transformer_engine", transformer_engine), ("apex", apex)]:
@@ -59,4 +70,6 @@ def choose_kernels(
     if transformer_engine == "auto":
         # It multiplies fp32 matrices in TF32, which is not what someone who asks for fp32 wants.
         transformer_engine = precision != "fp32" and not absence("transformer_engine")
-    return KernelChoice(transformer_engine, not absence("apex") if apex == "auto" else apex)
+    return KernelChoice(
+        transformer_engine, not absence("apex") if apex == "auto" else apex, uses_onednn(precision, onednn)
+    )

@@ -1,5 +1,6 @@
 """How this process gets host memory."""
 
+import gc
 import os
 
 
@@ -9,3 +10,8 @@ def use_huge_pages() -> None:
     Activations are mapped afresh in every pass, and faulting them in 4 KiB at a time slows a step on CPU.
     """
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+
+
+def collect_rarely() -> None:
+    """Imports make millions of objects that stay, and looking for cycles among them takes a fifth of a run's start."""
+    gc.set_threshold(50_000)

@@ -1,12 +1,13 @@
 """What the process that CPU ranks fork from does once, for all of them."""
 
 import gc
+from importlib import import_module
 
-from transformers.conversion_mapping import get_checkpoint_conversion_mapping
+from megalign.platform.memory import collect_rarely
 
-import megalign.platform.adapt  # noqa: F401
-
+collect_rarely()
+import_module("megalign.platform.adapt")
 # The first call compiles a thousand patterns.
-get_checkpoint_conversion_mapping("llama")
+import_module("transformers.conversion_mapping").get_checkpoint_conversion_mapping("llama")
 # A rank's first full collection would touch, and so copy, every object of the imports.
 gc.freeze()

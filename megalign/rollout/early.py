@@ -34,6 +34,5 @@ class EarlySampler(Sampler):
         return answers
 
     def _refit(self, seed: Sequence[int]) -> None:
-        self.measured["refit_seconds"] = 0.0
         if tuple(seed) not in self.generator.orders:
             super()._refit(seed)

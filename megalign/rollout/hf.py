@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Self
+from typing import Literal, Self
 
 import numpy as np
 import torch
@@ -13,6 +13,8 @@ from megalign.engine.settings import Precision
 from megalign.errors import UserError
 from megalign.platform import ranks
 from megalign.platform.device import device, dtype_of, give_back_memory
+from megalign.platform.kernels import uses_onednn
+from megalign.platform.products import through_onednn
 from megalign.rollout.decoding import decode
 from megalign.rollout.generator import Completion, Generator
 from megalign.rollout.hollow import HollowModel
@@ -23,11 +25,17 @@ BATCH_SIZE = RolloutSettings().batch_size
 
 class HfGenerator(Generator):
     def __init__(
-        self, checkpoint: Checkpoint, precision: str, batch_size: int, stops: list[list[int]] | None = None
+        self,
+        checkpoint: Checkpoint,
+        precision: str,
+        batch_size: int,
+        stops: list[list[int]] | None = None,
+        onednn: bool | Literal["auto"] = "auto",
     ) -> None:
         """Each of `stops` is a run of ids that ends an answer. By default they are the model's stop tokens."""
         ranks.connect()
         self._model, self._batch_size = HollowModel(checkpoint, dtype_of(precision)), batch_size
+        self._onednn = uses_onednn(precision, onednn)
         self._stops = stops or [[token] for token in checkpoint.stop_tokens()]
 
     @classmethod
@@ -81,7 +89,8 @@ class HfGenerator(Generator):
                 chosen = [prompts[index] for index in distinct]
                 yield from decode(self._model.module, chosen, inputs[0], inputs[1], sampling, stops, done)
 
-        ranks.in_step(work(), pause or (lambda: None))
+        with through_onednn(self._onednn):
+            ranks.in_step(work(), pause or (lambda: None))
         groups: list[list[Completion]] = [[] for _ in prompts]
         for (index, _), answer in zip(wanted, (each for part in ranks.gather(done) for each in part), strict=True):
             groups[index].append(answer)

@@ -45,6 +45,7 @@ class Sampler:
 
     def roll(self, rows: Sequence[Group], step: int) -> tuple[Rollout, dict[str, float]]:
         """A step's rollout, and its metrics."""
+        self.measured = {"refit_seconds": 0.0}
         rollout = self._scored(self._answers_of_step(prompts_of(rows), step))
         if self.settings.save_every and step % self.settings.save_every == 0:
             self.keep(step, rollout.lines())
@@ -114,4 +115,4 @@ class Sampler:
     def _timed(self, stage: str) -> Iterator[None]:
         started = time.perf_counter()
         yield
-        self.measured[f"{stage}_seconds"] = time.perf_counter() - started
+        self.measured[f"{stage}_seconds"] = self.measured.get(f"{stage}_seconds", 0) + time.perf_counter() - started

@@ -28,8 +28,8 @@ def _check_quantize(run: Run) -> None:
     key = f"quantize.format={run.quantize.format}"
     if run.lora.rank:
         raise UserError(f"{key} cannot go with LoRA: a merged weight would round otherwise than in training")
-    if run.precision == "fp8" or any(wanted is True for _, wanted in run.kernels):
-        raise UserError(f"{key} runs on Megatron-Core's own layers, so not with precision=fp8 or kernels.*=true")
+    if run.precision == "fp8" or True in (run.kernels.transformer_engine, run.kernels.apex):
+        raise UserError(f"{key} runs on Megatron-Core's own layers, so not with Transformer Engine, FP8 or Apex")
 
 
 def _check_data(run: Run) -> None:

@@ -12,7 +12,7 @@ from megalign.bridge.blueprint import Blueprint
 from megalign.bridge.checkpoint import Checkpoint
 from megalign.bridge.export import write_adapter, write_model
 from megalign.bridge.quantize_settings import CALIBRATION_ROWS, Format, Ranges
-from megalign.bridge.settings import PLAIN_KERNELS, Parallel
+from megalign.bridge.settings import Parallel
 from megalign.data.settings import Data
 from megalign.errors import UserError
 from megalign.platform import ranks
@@ -38,7 +38,7 @@ def export(source: str, folder: Path, adapter: bool = False, model: str | None =
     base = _frozen(model, saved, described) if run.lora.rank and not adapter else None
     precision = "fp32" if run.precision == "fp32" else "bf16"
     lora = run.lora.model_copy(update={"full": tuple(saved.index.full or run.lora.full)})
-    blueprint = Blueprint(described, Parallel(dp=1), precision, False, lora, PLAIN_KERNELS)
+    blueprint = Blueprint(described, Parallel(dp=1), precision, False, lora, run.kernels.plain())
 
     from megalign.engine.state import stored_weights
 

@@ -9,7 +9,7 @@ from typing import Self
 from megalign.bridge.blueprint import Blueprint
 from megalign.bridge.checkpoint import Checkpoint
 from megalign.bridge.layout import check_blocks
-from megalign.bridge.settings import PLAIN_KERNELS, Lora, Parallel
+from megalign.bridge.settings import Lora, Parallel
 from megalign.data.dataset import Dataset
 from megalign.data.order import Order
 from megalign.data.prompts import prompts_of
@@ -86,7 +86,7 @@ class Job:
         parallel, checkpoint = run.parallel.spread_over(count), cut(open_trained(run, start))
         run.moe.check(checkpoint.architecture.experts is not None)
         check_blocks(checkpoint.architecture, run.quantize.format, parallel.tp)
-        kernels = PLAIN_KERNELS if run.quantize.format else run.kernels
+        kernels = run.kernels.plain() if run.quantize.format else run.kernels
         blueprint = Blueprint(checkpoint, parallel, run.precision, run.train.recompute, run.lora, kernels, run.seed)
         teacher = cut(Checkpoint.open(name, run.trust_remote_code)) if (name := run.wants.teacher) else None
         blueprint = replace(

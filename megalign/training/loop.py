@@ -2,11 +2,14 @@
 
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
 
 from megalign.bridge.quantize_settings import Ranges
+from megalign.data.sample import Group
 from megalign.errors import CriticError, NonFiniteError, RolloutError
 from megalign.platform import ranks, signals, stall
+from megalign.platform.threads import Threads
 from megalign.recipes.recipe import Step
 from megalign.rollout.rewards import Rewards
 from megalign.rollout.toolbox import Toolbox
@@ -72,7 +75,8 @@ class Loop:
         self.progress.lines = ranks.broadcast(self.progress.lines)
         self.evaluation = Evaluation(job, self.engine, self.recipe, self.progress)
         self.first_step, self.saved_at, self.overdue = self.progress.step, time.time(), False
-        self.clock = Clock(deadline)
+        self.clock, self.reader = Clock(deadline), Threads()
+        self.coming: Future[Sequence[Group]] | None = None
         self.meter = Meter(job.run, folder, [engine._work for engine in models.values()])
         self.trackers = Trackers(job.run, folder.path, self.first_step, display.say) if self.leads else None
 
@@ -88,6 +92,7 @@ class Loop:
                 f"after step {self.progress.step}: {cause}{error}. The same command goes on from {start}"
             ) from None
         finally:
+            self.reader.close()
             if self.trackers:
                 self.trackers.close()
 
@@ -135,7 +140,7 @@ class Loop:
             self.engine._forget_moments()
         with self.meter.step(step) as measured:
             try:
-                metrics = self.recipe.step(self.job.batch(step), Step(step, lr))
+                metrics = self.recipe.step(self._rows(step), Step(step, lr))
             except NonFiniteError as error:
                 if self.progress.skipped >= (limit := self.job.run.train.skip_non_finite):
                     raise NonFiniteError(f"step {step}: {error} (train.skip_non_finite allows {limit})") from None
@@ -144,6 +149,19 @@ class Loop:
         self.progress.step = step
         self.progress.updates = {name: engine._updates for name, engine in self.engines.items()}
         self._log({"step": step, **metrics, "lr": lr, **measured})
+
+    def _rows(self, step: int) -> Sequence[Group]:
+        """The next step's are read and packed while this one runs."""
+
+        def read(step: int) -> Sequence[Group]:
+            rows = self.job.batch(step)
+            if not self.job.run.online:
+                self.engine._expect(rows)
+            return rows
+
+        rows = self.coming.result() if self.coming else read(step)
+        self.coming = self.reader.submit(read, step + 1) if step < self.job.steps else None
+        return rows
 
     def _evaluate_and_save(self, phase: Phase) -> None:
         if self.evaluation.is_due(phase.last):

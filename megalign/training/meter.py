@@ -11,6 +11,7 @@ from megalign.engine.work import Work
 from megalign.platform import ranks
 from megalign.platform.capacity import peak_flops, peak_memory
 from megalign.platform.device import dtype_of
+from megalign.platform.kernels import uses_onednn
 from megalign.training.run_folder import RunFolder
 from megalign.training.settings import Run
 
@@ -18,7 +19,8 @@ from megalign.training.settings import Run
 class Meter:
     def __init__(self, run: Run, folder: RunFolder, engines: Sequence[Work]) -> None:
         self.settings, self.replica, self.folder, self.engines = run.watch, run.parallel.replica, folder, engines
-        self.peak = run.watch.peak_tflops * 1e12 if run.watch.peak_tflops else peak_flops(dtype_of(run.precision))
+        given, onednn = run.watch.peak_tflops, uses_onednn(run.precision, run.kernels.onednn)
+        self.peak = given * 1e12 if given else peak_flops(dtype_of(run.precision), onednn)
 
     @contextmanager
     def step(self, number: int) -> Iterator[dict[str, float]]:

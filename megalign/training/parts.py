@@ -51,7 +51,7 @@ def engines_of(job: Job) -> dict[str, "Engine"]:
 
 
 def generator_of(job: Job, stops: list[list[int]] | None = None) -> HfGenerator:
-    return HfGenerator(job.checkpoint, job.run.precision, job.run.rollout.batch_size, stops)
+    return HfGenerator(job.checkpoint, job.run.precision, job.run.rollout.batch_size, stops, job.run.kernels.onednn)
 
 
 def traces_of(job: Job, engine: "Engine", toolbox: Toolbox, pause: Callable[[], None]) -> Traces | None:

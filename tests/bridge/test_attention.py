@@ -38,7 +38,7 @@ def inputs(tree):
 
 
 def attend(kernel, tree, window, q, k, v):
-    pieces = [Piece.of(part, q.device) for part in kernel.split(tree.segments)]
+    pieces = [Piece.of(part) for part in kernel.split(tree.segments)]
     return TreeAttention.apply(q, k, v, None, kernel, pieces, Scoring(SCALE, window), None)
 
 

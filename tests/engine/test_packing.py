@@ -1,9 +1,11 @@
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from megalign import Sample
 from megalign.data.sample import samples_of
+from megalign.engine.ahead import Ahead
 from megalign.engine.packing import Packer
 from megalign.engine.tree import build_tree
 from tests.strategies import groups, samples
@@ -70,6 +72,33 @@ def test_ranks_are_balanced_by_attention_as_well_as_tokens():
     # The long row costs 400 + 800, and each short one 100 + 50.
     deal = Packer(4096, attention_cost=0.01, ranks=2).deal(step)
     assert sorted(len(rank[0]) for rank in deal) == [2, 9]
+
+
+@pytest.mark.parametrize(
+    ("rows", "median", "ranks"), [(512, 1200, 8), (1024, 500, 8), (4096, 150, 8), (2048, 1400, 32)]
+)
+def test_many_microbatches_are_as_few_as_their_tokens_allow_on_nearly_equal_ranks(rows, median, ranks):
+    lengths = np.random.default_rng(0).lognormal(np.log(median), 0.7, rows).clip(30, 4096).astype(int)
+    deal = Packer(4096, attention_cost=4e-5, ranks=ranks).deal([[row(np.full(n, i))] for i, n in enumerate(lengths)])
+    shares = [lengths[np.concatenate(rank).astype(int)] for rank in deal]
+    costs = [(share + 2e-5 * share**2).sum() for share in shares]
+    assert sorted(np.concatenate(shares)) == sorted(lengths)
+    assert max(lengths[indices].sum() for rank in deal for indices in rank) <= 4096
+    assert len(deal[0]) >= 20
+    # One fewer would have to be over 99.5% full.
+    assert lengths.sum() / (4096 * ranks * (len(deal[0]) - 1)) > 0.995
+    assert max(costs) / min(costs) <= 1.03
+
+
+def test_expected_groups_are_packed_once_whatever_values_they_take_on():
+    packed = []
+    ahead = Ahead(lambda groups: packed.append(groups) or len(packed))
+    this, following = ([[row(np.full(5, n))], [row(np.full(7, n))]] for n in (1, 2))
+    ahead.expect(this)
+    ahead.expect(following)
+    assert ahead([[sample.with_values(reward=1) for sample in group] for group in this]) == 1
+    assert ahead(following) == 2
+    assert [ahead(this[::-1]), ahead([samples_of(this)]), ahead(this[:1])] == [3, 4, 5]
 
 
 def test_a_pipeline_gets_a_microbatch_for_each_stage():

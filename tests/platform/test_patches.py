@@ -43,6 +43,21 @@ def test_torch_and_logging_are_left_alone_and_no_placeholder_stays():
     ]
 
 
+def bridge_before_and_after_a_user_asks(folder):
+    engine = engine_for(folder, {}, lora=Lora(rank=2))
+    engine.forward(random_steps("sft")[0])
+    list(engine.hf_weights())
+    before = "megatron.bridge.models.qwen" in sys.modules
+
+    from megatron.bridge import AutoBridge
+
+    return before, "Qwen3ForCausalLM" in AutoBridge.list_supported_models()
+
+
+def test_the_rest_of_bridge_is_imported_only_when_a_user_asks_for_it(tiny):
+    assert on_ranks({}, bridge_before_and_after_a_user_asks, tiny()) == [(False, True)]
+
+
 def adapt_only_the_queries_without_the_patch(folder):
     engine = engine_for(folder, {"tp": 2}, lora=Lora(rank=2, targets=["q_proj"]))
     kind = type(engine._model.chunks[0].decoder.layers[0].self_attention.linear_qkv)

@@ -1,0 +1,79 @@
+"""Matrix products through oneDNN, on the CPUs where PyTorch's default is slow.
+
+PyTorch multiplies fp32 matrices with MKL. On AMD's CPUs with AVX-512, oneDNN, which comes with PyTorch too, is twice as
+fast. The choice rests on the CPU's make, never on a timing, so that a resume repeats a run's bits.
+"""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from functools import cache
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+SMALLEST = 2**22
+"""Of a product's multiplications. Below it, building a kernel for each new shape costs more than it saves."""
+FEW_ROWS = 64
+
+_in_use = ContextVar("onednn", default=False)
+
+
+def is_faster() -> bool:
+    with suppress(OSError), Path("/proc/cpuinfo").open() as file:
+        return "AuthenticAMD" in file.read(256) and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return False
+
+
+@contextmanager
+def through_onednn(wanted: bool = True) -> Iterator[None]:
+    """For this thread's matrix products, in backward passes too. Other threads get MKL's results."""
+    if wanted:
+        _take_over()
+    token = _in_use.set(wanted)
+    try:
+        yield
+    finally:
+        _in_use.reset(token)
+
+
+@cache
+def _take_over() -> torch.library.Library:
+    """Megatron and `transformers` multiply through tensor methods, which only the dispatcher can redirect."""
+    library = torch.library.Library("aten", "IMPL")
+    with warnings.catch_warnings(action="ignore"):
+        library.impl("mm", _product, "CPU")
+        library.impl("bmm", _products, "CPU")
+    return library
+
+
+def _suits(left: Tensor, right: Tensor, dimensions: int) -> bool:
+    """PyTorch's own kernel reports a mistake."""
+    if not (_in_use.get() and left.dtype == right.dtype == torch.float32 and left.ndim == right.ndim == dimensions):
+        return False
+    fit = left.shape[:-2] == right.shape[:-2] and left.shape[-1] == right.shape[-2]
+    return fit and left.numel() > 0 and left.shape[-2:].numel() * right.shape[-1] >= SMALLEST
+
+
+def _products(left: Tensor, right: Tensor) -> Tensor:
+    if not _suits(left, right, 3):
+        return torch.bmm(left, right, out=left.new_empty(0))
+    return torch.stack([_product(*pair) for pair in zip(left, right, strict=True)])
+
+
+def _product(left: Tensor, right: Tensor) -> Tensor:
+    if not _suits(left, right, 2):
+        return torch.mm(left, right, out=left.new_empty(0))
+    # oneDNN repacks its second operand, and copies a first that is transposed. The transposed product may move less.
+    if left.is_contiguous():
+        turned = len(left) <= FEW_ROWS and right.T.is_contiguous()
+    else:
+        turned = right.numel() + len(left) * right.shape[1] < left.numel()
+    return _linear(right.T, left).T.contiguous() if turned else _linear(left, right.T)
+
+
+def _linear(inputs: Tensor, weight: Tensor) -> Tensor:
+    dense = weight if weight.is_contiguous() or weight.T.is_contiguous() else weight.contiguous()
+    return torch.ops.mkldnn._linear_pointwise.default(inputs, dense, None, "none", [], "")
