@@ -1,6 +1,7 @@
 """Failures that end in one short message instead of a traceback."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 
 
@@ -47,3 +48,18 @@ def nearest(word: str, known: Iterable[str]) -> str:
 def first_line(error: BaseException) -> str:
     """The gist of another package's exception."""
     return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
+def reason_of(error: BaseException) -> str:
+    """Of a system call's failure, without the path that the message has already."""
+    return getattr(error, "strerror", None) or first_line(error)
+
+
+@contextmanager
+def failing_to(task: str, *others: type[Exception]) -> Iterator[None]:
+    """The system's errors, and these others, become the user's."""
+    kinds = (OSError, *others)
+    try:
+        yield
+    except kinds as error:
+        raise UserError(f"cannot {task}: {reason_of(error)}") from error

@@ -62,6 +62,7 @@ class Weights:
             return read(name) if name.endswith("bias") else read(name).mT
 
         for slot in slots:
+            stall.progress()
             mapping = self.registry.megatron_to_hf_lookup(slot.name)
             if isinstance(names := mapping.hf_param, dict):
                 whole: Any = {part: read(name) for part, name in names.items()}

@@ -42,6 +42,8 @@ def _sources(allocation: Allocation) -> list[str]:
     run = allocation.run
     others = [run.method, run.checkpoint.start_from, run.rollout.folder, run.data.cache, run.data.chat_template]
     others += [reward.source for reward in run.rewards]
+    parts = (run.rollout, run.recipe, *run.rewards)
+    others += [tool.removeprefix("weather:") for part in parts for tool in getattr(part, "tools", ())]
     return [*models_of(allocation).values(), *data_of(run), *filter(None, others)]
 
 

@@ -6,7 +6,7 @@ import subprocess
 from pathlib import Path
 
 from megalign.cluster.allocation import Allocation
-from megalign.errors import UserError
+from megalign.errors import UserError, reason_of
 from megalign.platform.disk import write_whole
 
 KEPT = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_CLUSTERS")
@@ -19,7 +19,7 @@ def check_can_submit(output: Path) -> None:
     last = output / "slurm" / "job_id"
     job = last.read_text().strip() if os.access(last, os.R_OK) else ""
     state = _call("squeue", "--noheader", f"--jobs={job}", "--format=%T").stdout.strip() if job.isdecimal() else ""
-    if state in ("PENDING", "CONFIGURING", "RUNNING", "SUSPENDED", "REQUEUED"):
+    if state in ("PENDING", "CONFIGURING", "RUNNING", "SUSPENDED", "COMPLETING", "REQUEUED"):
         raise UserError(
             f"output {output} belongs to job {job}, which is {state.lower()}: scancel it, or choose another"
         )
@@ -40,7 +40,7 @@ def submit_script(script: str, allocation: Allocation) -> str:
         job = done.stdout.split()[-1].partition(";")[0]
         write_whole(folder / "job_id", f"{job}\n".encode())
     except OSError as error:
-        raise UserError(f"cannot write to output {allocation.output}: {error.strerror or error}") from error
+        raise UserError(f"cannot write to output {allocation.output}: {reason_of(error)}") from error
     return job
 
 

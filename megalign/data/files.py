@@ -4,15 +4,15 @@ import gzip
 import io
 import json
 import zlib
-from collections.abc import Collection, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Collection, Iterable
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Any
 
 from megalign.data.csv_rows import csv_rows
 from megalign.data.json_rows import json_rows
 from megalign.data.place import Place, Row, Rows, is_too_deep
-from megalign.errors import UserError, first_line
+from megalign.errors import UserError, failing_to, first_line
 
 TABLES = (".csv", ".tsv")
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet", *TABLES)
@@ -25,12 +25,8 @@ def suffix_of(path: str) -> str:
     return Path(path.lower().removesuffix(".gz")).suffix
 
 
-@contextmanager
-def reading_file(path: str) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, UnicodeError, EOFError, zlib.error) as error:
-        raise UserError(f"cannot read {path}: {getattr(error, 'strerror', None) or first_line(error)}") from error
+def reading_file(path: str) -> AbstractContextManager[None]:
+    return failing_to(f"read {path}", UnicodeError, EOFError, zlib.error)
 
 
 def read_rows(path: str, known: Collection[str] = ()) -> Rows:

@@ -12,7 +12,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 
 import megalign.platform.adapt  # noqa: F401
-from megalign.errors import UserError, first_line
+from megalign.errors import UserError, first_line, reason_of
 from megalign.platform import ranks
 from megalign.platform.disk import checksum
 
@@ -131,4 +131,4 @@ class Reader(dcp.FileSystemReader):
 
 def _cause(error: Any) -> str:
     failure, _ = next(iter(error.failures.values()))
-    return getattr(failure, "strerror", None) or first_line(failure)
+    return reason_of(failure)

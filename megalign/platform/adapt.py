@@ -4,7 +4,7 @@ import importlib
 import logging
 import warnings
 
-from megalign.platform import cpu, deferred, fusion, lora, optional
+from megalign.platform import cpu, deferred, lora, optional
 from megalign.platform.device import CUDA
 from megalign.platform.packages import require_bridge
 
@@ -33,7 +33,5 @@ warnings.filterwarnings("ignore", module=r"megatron\.")
 warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+_tensor` is deprecated", FutureWarning)
 
 lora.lengthen_absent_adapters()
-if CUDA:
-    fusion.fuse_swiglu_for_all_lengths()
-else:
+if not CUDA:
     cpu.patch_megatron()

@@ -116,14 +116,14 @@ def _be_rank(environment: dict[str, str], parent: Connection, work: Callable[...
 
 
 def fail_together(message: str, status: int) -> NoReturn:
-    """Exit a rank that another launcher started. Only the first rank to fail prints its message."""
+    """Exit a rank that another launcher started. The first to fail gives the message, and the status of all."""
     store = None
     try:
         store = ranks.store()
         first = store.add("failures", 1) == 1
         if not first:
             # torchrun ends every worker when one exits, so none may leave before the message is out.
-            store.wait(["reported"])
+            status = int(store.get("reported"))
     except (RuntimeError, ValueError):
         # Under srun the store ends with rank 0, and this rank's traceback would bury the cause.
         if store is not None and status == 1:
@@ -133,7 +133,7 @@ def fail_together(message: str, status: int) -> NoReturn:
         if first:
             print(message, file=sys.stderr, flush=True)
             if store is not None:
-                store.set("reported", "")
+                store.set("reported", str(status))
         if store is not None and ranks.rank() == 0 and "TORCHELASTIC_RUN_ID" not in os.environ:
             ranks.fail_followers()
             # Its store has to tell the other ranks, as they fail, that they are not the first.

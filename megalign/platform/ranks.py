@@ -12,7 +12,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from megalign.errors import MegalignError, UserError
+from megalign.errors import MegalignError, UserError, reason_of
 from megalign.platform import slurm
 from megalign.platform.device import BACKEND, CUDA, gpu_count
 
@@ -119,7 +119,7 @@ def on_leader[T](work: Callable[[], T]) -> T:
         except UserError as error:
             outcome[1] = str(error)
         except OSError as error:
-            outcome[1] = f"{error.filename or 'a file of the run'}: {error.strerror or error}"
+            outcome[1] = f"{error.filename or 'a file of the run'}: {reason_of(error)}"
     outcome = broadcast(outcome)
     if outcome[1] is not None:
         raise UserError(outcome[1])

@@ -17,13 +17,13 @@ ANSWER_SECONDS = 20.0
 """The longest that the first rank to notice waits for the others to notice too."""
 FRAMES = 8
 SILENT = "no answer: frozen, dead, or still at work"
+TICK_SECONDS = 0.5
 
-_last_progress = time.monotonic()
+_moved = threading.Event()
 
 
 def progress() -> None:
-    global _last_progress
-    _last_progress = time.monotonic()
+    _moved.set()
 
 
 @contextmanager
@@ -32,13 +32,16 @@ def watched(limit: float | None, doing: Callable[[], str]) -> Iterator[None]:
     over, worker = threading.Event(), threading.get_ident()
 
     def watch(limit: float) -> None:
-        while not over.wait(min(_last_progress + limit - time.monotonic(), 60)):
-            if time.monotonic() - _last_progress >= limit:
+        # Ticks are counted, because a clock would go on while the job is suspended.
+        idle = 0.0
+        while not over.wait(TICK_SECONDS):
+            idle = 0 if _moved.is_set() else idle + TICK_SECONDS
+            _moved.clear()
+            if idle >= limit:
                 frames = traceback.extract_stack(sys._current_frames()[worker], FRAMES)
                 lines = [f"\n    {frame.filename}:{frame.lineno} in {frame.name}" for frame in reversed(frames)]
                 _give_up(limit, doing() + "".join(lines))
 
-    progress()
     if limit:
         threading.Thread(target=watch, args=(limit,), daemon=True).start()
     try:

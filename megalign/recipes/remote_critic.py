@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from megalign.data.sample import Group, Sample, samples_of
 from megalign.engine.settings import Optim
 from megalign.errors import CriticError, NonFiniteError, WorkerError
-from megalign.platform import ranks
+from megalign.platform import ranks, stall
 from megalign.platform.threads import Threads
 from megalign.recipes.critic import CriticSettings
 from megalign.rollout.endpoint import Endpoint
@@ -91,7 +91,8 @@ class RemoteCritic:
 
     def _on_leader[T](self, work: Callable[[], T]) -> T:
         try:
-            return ranks.await_leader(self.thread.submit(self.endpoint.patiently, work) if ranks.rank() == 0 else None)
+            future = self.thread.submit(self.endpoint.patiently, work) if ranks.rank() == 0 else None
+            return ranks.await_leader(future, stall.progress)
         except WorkerError as error:
             reason = str(error)
         # Out here, its context is whatever the run was stopping for.

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from megalign.bridge.blueprint import Blueprint
-from megalign.errors import UserError
+from megalign.errors import UserError, reason_of
 from megalign.platform import ranks
 from megalign.platform.disk import publish
 from megalign.training.job import CRITIC
@@ -57,7 +57,7 @@ class Saves:
         try:
             files = {f"{CRITIC}/{file}": crc for file, crc in engine._snapshot().write(partial / CRITIC).items()}
         except (OSError, UserError) as error:
-            failure = f"cannot save in {self.folder}: {getattr(error, 'strerror', None) or error}"
+            failure = f"cannot save in {self.folder}: {reason_of(error)}"
         if failure := next(filter(None, ranks.gather(failure)), None):
             ranks.on_leader(self._clear)
             raise UserError(failure)

@@ -14,12 +14,13 @@ from megalign.bridge.export import write_adapter, write_model
 from megalign.bridge.quantize_settings import CALIBRATION_ROWS, Format, Ranges
 from megalign.bridge.settings import Parallel
 from megalign.data.settings import Data
-from megalign.errors import UserError
+from megalign.errors import UserError, failing_to
 from megalign.platform import ranks
 from megalign.platform.device import dtype_of
 from megalign.platform.disk import is_occupied
 from megalign.training.config import load_stored, parse_stored
 from megalign.training.quantized import Rows, check_quantizable, write_quantized
+from megalign.training.run_folder import is_run_config
 from megalign.training.saved import DESCRIPTION, Saved, find
 from megalign.training.settings import Run
 
@@ -43,7 +44,7 @@ def export(source: str, folder: Path, adapter: bool = False, model: str | None =
     from megalign.engine.state import stored_weights
 
     weights = stored_weights(blueprint, saved.path)
-    try:
+    with failing_to(f"export to {folder}"):
         if blueprint.adapters and adapter:
             files = _description(saved) if run.data.chat_template or described.scoring else None
             write_adapter(folder.resolve(), model, blueprint.adapters, weights, files)
@@ -52,8 +53,6 @@ def export(source: str, folder: Path, adapter: bool = False, model: str | None =
             trained = dict(weights)
             weights = blueprint.adapters.merge(_overlaid(base, trained, precision), trained)
         write_model(folder.resolve(), weights, _description(saved))
-    except OSError as error:
-        raise UserError(f"cannot export to {folder}: {error.strerror or error}") from error
     return saved
 
 
@@ -64,24 +63,25 @@ def export_quantized(
     _check_start(folder)
     path = Path(source).expanduser()
     plain = next((each for each in (path, path / "model") if (each / "config.json").is_file()), None)
-    saved = None if plain else find(source)
-    described = Checkpoint.open(plain or find(source).path / DESCRIPTION, scalar=True).as_stored()
+    if plain:
+        origin, files, config = plain, plain, plain.parent / "config.yaml"
+        run = load_stored(config) if plain.name == "model" and is_run_config(config) else None
+    else:
+        saved = find(source)
+        origin, files, run = saved.path, saved.path / DESCRIPTION, parse_stored(saved.index.settings)
+    described = Checkpoint.open(files, scalar=True).as_stored()
     check_quantizable(described, format)
-    stored = next((each for each in (path / "config.yaml", path.parent / "config.yaml") if each.is_file()), None)
-    run = parse_stored(saved.index.settings) if saved else load_stored(stored) if stored else None
     rows = _rows(described, run, data, count)
-    try:
+    with failing_to(f"export to {folder}"):
         folder.resolve().parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=f".{folder.name}.", dir=folder.resolve().parent) as scratch:
             if plain is None:
                 export(source, plain := Path(scratch, "model"), model=model)
             before, after = write_quantized(replace(described, folder=plain), folder.resolve(), format, rows)
-    except OSError as error:
-        raise UserError(f"cannot export to {folder}: {error.strerror or error}") from error
     ranges = "the ranges that it was trained with" if Ranges.stored_in(described.folder, format) else "calibration"
     return (
         f"loss on {len(rows.measured)} {rows.source}: {before:.4f} before, {after:.4f} in {format}\n"
-        f"exported {saved.path if saved else plain} to {folder}, after {ranges}"
+        f"exported {origin} to {folder}, after {ranges}"
     )
 
 

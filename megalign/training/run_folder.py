@@ -6,18 +6,24 @@ import json
 import math
 import shutil
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
 import yaml
 
-from megalign.errors import UserError
+from megalign.errors import UserError, failing_to
 from megalign.platform import ranks
 from megalign.platform.disk import flush, is_there, unused, write_whole
 from megalign.platform.packages import versions
 from megalign.training.config import dump_run, load_stored
 from megalign.training.saved import Progress, steps_in
 from megalign.training.settings import Run
+
+
+def is_run_config(path: Path) -> bool:
+    """Other programs, and users' own settings, have files of that name too."""
+    with failing_to(f"read {path}"):
+        return path.is_file() and b"\nversions:" in path.read_bytes()
 
 
 class RunFolder:
@@ -43,7 +49,7 @@ class RunFolder:
         """The settings of the run that has results here, if one has. Other files, such as a job's log, do not count."""
         with self.writing():
             found = [path for path in (self.metrics, self.checkpoints, self.model, self.adapter) if is_there(path)]
-            ours = self.config.is_file() and b"\nversions:" in self.config.read_bytes()
+            ours = is_run_config(self.config)
         if ours:
             return load_stored(self.config) if found or any(self.path.glob("iteration_*/*/origin.json")) else None
         if found := [self.config] if is_there(self.config) else found:
@@ -163,9 +169,5 @@ class RunFolder:
             return print(f"warning: the best checkpoint is {best}, but no link can be made: {error.strerror}")
         partial.replace(link)
 
-    @contextmanager
-    def writing(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise UserError(f"cannot write to output {self.path}: {error.strerror or error}") from error
+    def writing(self) -> AbstractContextManager[None]:
+        return failing_to(f"write to output {self.path}")

@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from pydantic import BaseModel, Field, ValidationError
 
-from megalign.errors import UserError, first_line
+from megalign.errors import UserError, reason_of
 from megalign.platform.disk import checksum, write_whole
 
 FORMAT = 2
@@ -79,7 +79,7 @@ class Saved:
                 raise ValueError("its checksum is wrong")
             return cls(path, Index.model_validate(stored["index"]))
         except (OSError, ValueError, KeyError, TypeError, ValidationError) as error:
-            reason = getattr(error, "strerror", None) or first_line(error)
+            reason = reason_of(error)
             raise DamagedError(f"checkpoint {path} is damaged: cannot read {INDEX} ({reason})") from error
 
     def write_index(self) -> None:

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 from safetensors.numpy import load_file, save
 
 from megalign.bridge.export import write_files
-from megalign.errors import UserError
-from megalign.platform import ranks
+from megalign.errors import UserError, reason_of
+from megalign.platform import ranks, stall
 from megalign.platform.disk import publish, write_whole
 from megalign.recipes.recipe import Recipe
 from megalign.recipes.remote_critic import RemoteCritic
@@ -75,7 +75,9 @@ class Saver:
     def wait(self) -> None:
         if self.thread is None or self.saved is None:
             return
-        self.thread.join()
+        while self.thread.is_alive():
+            stall.progress()
+            self.thread.join(ranks.POLL_SECONDS)
         self.thread = None
         if failure := next(filter(None, ranks.gather(self.failure)), None):
             if not isinstance(failure, OSError | UserError):
@@ -85,7 +87,7 @@ class Saver:
             ranks.gather(None)
             raise UserError(
                 f"cannot save step {self.saved.step} in {self.folder.checkpoints}: "
-                f"{getattr(failure, 'strerror', None) or failure}. Earlier checkpoints are whole, and the same command "
+                f"{reason_of(failure)}. Earlier checkpoints are whole, and the same command "
                 "goes on from the last one"
             )
 

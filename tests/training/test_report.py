@@ -225,7 +225,7 @@ def test_no_secret_is_shown_and_no_method_is_run(stored, report, tmp_path):
         "model": "https://hunter2@host/model",
         "data": {"train": ["s3://me:hun/ter2@hunter2@bucket/rows", "https://host/rows?signature=hunter2"]},
         "own": {"api_key": "hunter2", "judges": [{"password": "hunter2"}], "ratio": "token", "max_tokens": 5},
-        "slurm": {"extra": ["--export=ALL,HF_TOKEN=hunter2", "--api-key hunter2"]},
+        "slurm": {"extra": ["--export=ALL,HF_TOKEN=hunter2", "--api-key hunter2", "--hf-token", "hunter2"]},
     }
     page = report(stored(rollouts={1: [answer(1, "see http://me:hunter2@host")]}, **settings))
     assert "ter2" not in (tmp_path / "page.html").read_text()

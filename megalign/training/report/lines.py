@@ -2,22 +2,18 @@
 
 import json
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
-from megalign.errors import UserError
+from megalign.errors import UserError, failing_to
 
 LARGEST = 1e300
 """A number beyond it counts as infinite, so that sums and ranges cannot overflow."""
 
 
-@contextmanager
-def reading(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise UserError(f"cannot read {path}: {error.strerror or error}") from error
+def reading(path: Path) -> AbstractContextManager[None]:
+    return failing_to(f"read {path}")
 
 
 def count_lines(path: Path) -> int:

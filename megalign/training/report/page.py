@@ -8,7 +8,7 @@ from pathlib import Path
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from megalign import __version__
-from megalign.errors import UserError
+from megalign.errors import UserError, reason_of
 from megalign.platform.disk import write_whole
 from megalign.training.report import chart
 from megalign.training.report.chart import Chart, chart_of, number
@@ -19,7 +19,7 @@ from megalign.training.report.settings import read_settings, without_logins
 
 LEADING = ("reward", "loss", "accuracy", "kl", "entropy", "length", "grad_norm", "lr")
 SPEED = ("tokens_per_second", "seconds", "mfu", "tflops", "peak_memory", "tokens", "computed_tokens")
-PHASES = ("data", "refit", "generate", "reward", "forward", "forward_backward", "optimizer")
+PHASES = ("refit", "generate", "reward", "forward", "forward_backward", "optimizer")
 CONTROL_PICTURES = {code: 0x2400 + code for code in range(32) if chr(code) not in "\n\t"}
 
 
@@ -61,7 +61,7 @@ def write_report(runs: Sequence[Path], page: Path) -> None:
         page.parent.mkdir(parents=True, exist_ok=True)
         write_whole(page, content.encode(errors="replace"))
     except OSError as error:
-        raise UserError(f"cannot write {page}: {error.strerror or error}") from error
+        raise UserError(f"cannot write {page}: {reason_of(error)}") from error
 
 
 def _named(runs: Sequence[Path]) -> dict[str, Path]:

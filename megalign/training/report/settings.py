@@ -29,7 +29,9 @@ def without_secrets(value: Any, key: str = "") -> Any:
     if isinstance(value, dict):
         return {name: without_secrets(each, str(name)) for name, each in value.items()}
     if isinstance(value, list):
-        return [without_secrets(each, key) for each in value]
+        # In a command's words, an option names the word after it.
+        options = [each if isinstance(each, str) and each.startswith("-") else key for each in ["", *value]]
+        return [without_secrets(each, option) for each, option in zip(value, options, strict=False)]
     if value and not isinstance(value, bool) and re.search(f"{SECRET}$", key, re.IGNORECASE):
         return HIDDEN
     if isinstance(value, str):
