@@ -58,7 +58,7 @@ def reason_of(error: BaseException) -> str:
 @contextmanager
 def failing_to(task: str, *others: type[Exception]) -> Iterator[None]:
     """The system's errors, and these others, become the user's."""
-    kinds = (OSError, *others)
+    kinds: tuple[type[Exception], ...] = (OSError, *others)
     try:
         yield
     except kinds as error:

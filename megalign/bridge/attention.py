@@ -23,7 +23,7 @@ from torch import Tensor
 from megalign.bridge.segments import Segment
 from megalign.platform.device import CHUNK_ELEMENTS, on_device
 
-MIN_TILE = 64
+MIN_TILE = 128
 
 
 @dataclass(frozen=True)

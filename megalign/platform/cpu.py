@@ -34,7 +34,7 @@ def _on_cpu(factory: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 def _norm(tensor: Tensor) -> Tensor:
     """On CPU, `torch.norm` sums fp32 squares one by one: over an embedding's gradient it is 0.1% off."""
-    return tensor.square().sum().sqrt()
+    return torch.stack([part.square().sum() for part in tensor.flatten().split(2**20)]).sum().sqrt()
 
 
 def give_cpu_view() -> None:

@@ -57,6 +57,7 @@ every_mask = pytest.mark.parametrize(("window", "share"), [(None, True), (1, Tru
 @every_mask
 def test_tiles_match_sdpa(window, share, monkeypatch):
     monkeypatch.setattr(attention, "CHUNK_ELEMENTS", 1)
+    monkeypatch.setattr(attention, "MIN_TILE", 64)
     assert_matches_sdpa(Tiled(), prompt_with_answers(share=share), window, torch.empty(0, device=device()), 1e-5)
 
 
