@@ -13,7 +13,7 @@ LR, WEIGHT_DECAY, CLIP, BETA = 1e-3, 0.1, 0.5, 0.1
 
 
 def load(folder):
-    assert "megatron" not in sys.modules, "Megatron belongs in ranks of its own: this process has to stay unpatched"
+    assert "megatron.core" not in sys.modules, "Megatron belongs in ranks of its own: this process must stay unpatched"
     plainest = {"attn_implementation": "eager", "experts_implementation": "eager"}
     return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, **plainest)
 

@@ -27,11 +27,13 @@ PUBLISHED_TFLOPS = {
 def peak_flops(dtype: torch.dtype, onednn: bool) -> float:
     name = torch.cuda.get_device_name() if CUDA and dtype == torch.bfloat16 else ""
     published = next((tflops for kind, tflops in PUBLISHED_TFLOPS.items() if kind in name), None)
+    # Many CPUs have no instructions for bf16, and would take seconds over a large product.
+    size = 8192 if CUDA else 1024 if dtype == torch.float32 else 256
     with through_onednn(onednn):
-        return published * 1e12 if published else product_flops(dtype, 8192 if CUDA else 1024)
+        return published * 1e12 if published else _product_flops(dtype, size)
 
 
-def product_flops(dtype: torch.dtype, size: int, tries: int = 4) -> float:
+def _product_flops(dtype: torch.dtype, size: int, tries: int = 4) -> float:
     """Of the fastest of some products of two square matrices."""
     matrix, times = torch.ones(size, size, dtype=dtype, device=device()), []
     for _ in range(tries):

@@ -174,10 +174,9 @@ def while_the_model_moves(run):
 
 def with_bad_steps(runs, stops, bad):
     from megalign.recipes.sft import Sft
-    from megalign.training.job import Job
 
-    batch, loss, now = Job.batch, Sft.loss, []
-    Job.batch = lambda job, step: now.append(step) or batch(job, step)
+    step, loss, now = Sft.step, Sft.loss, []
+    Sft.step = lambda recipe, rows, which: now.append(which.number) or step(recipe, rows, which)
 
     def spoiled(recipe, out, batch):
         result = loss(recipe, out, batch)

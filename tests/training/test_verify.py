@@ -31,9 +31,9 @@ def let_answers_see_each_other():
 
 
 def leave_out_the_last_scored_token():
-    from megalign.engine import schedule
+    from megalign.engine import packing
 
-    build = schedule.build_tree
+    build = packing.build_tree
 
     def build_wrong(samples, *args):
         tree = build(samples, *args)
@@ -41,7 +41,7 @@ def leave_out_the_last_scored_token():
             row[sample.scored - 1] = len(tree.sources)
         return tree
 
-    schedule.build_tree = build_wrong
+    packing.build_tree = build_wrong
 
 
 def compare_with(plant, *args):
