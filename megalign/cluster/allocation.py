@@ -13,6 +13,7 @@ import yaml
 from megalign.bridge.settings import Parallel
 from megalign.errors import UserError
 from megalign.recipes import section_of
+from megalign.serving.settings import LOADING, PASSES, TEMPLATE
 from megalign.training.config import checked_run, overridden
 from megalign.training.keys import check_keys, validate
 from megalign.training.placement import Placement, Workers
@@ -20,13 +21,10 @@ from megalign.training.settings import Run
 
 SERVERS = ("vllm", "sglang")
 
-_ANY = ["precision", "trust_remote_code"]
-_ENGINE = ["kernels.*", "train.microbatch_tokens", "train.share_prefixes"]
-_TEMPLATE = ["data.chat_template", "data.template_kwargs"]
 INHERITED = {
-    "reward": [*_ANY, *_ENGINE],
-    "critic": [*_ANY, *_ENGINE, *_TEMPLATE, "seed", "lora.*", "train.recompute"],
-    "policy": [*_ANY, *_TEMPLATE, "rollout.batch_size"],
+    "reward": [*LOADING, *PASSES],
+    "critic": [*LOADING, *PASSES, *TEMPLATE, "seed", "lora.*", "train.recompute"],
+    "policy": [*LOADING, *TEMPLATE, "rollout.batch_size"],
 }
 """The run's keys that a worker takes too, so that it computes what the run would have."""
 

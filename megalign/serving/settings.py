@@ -15,8 +15,10 @@ from megalign.training.settings import Run
 
 PORTS = {"reward": 5555, "critic": 5556, "policy": 5557}
 
-COMMON = ["model", "precision", "trust_remote_code", "serve.*"]
-ON_AN_ENGINE = [*COMMON, "parallel.*", "kernels.*", "train.microbatch_tokens", "train.share_prefixes"]
+LOADING = ["precision", "trust_remote_code"]
+PASSES = ["kernels.*", "train.microbatch_tokens", "train.share_prefixes"]
+COMMON = ["model", *LOADING, "serve.*"]
+ON_AN_ENGINE = [*COMMON, "parallel.*", *PASSES]
 TEMPLATE = ["data.chat_template", "data.template_kwargs"]
 LEARNING = [f"optim.{key}" for key in ("lr", "weight_decay", "clip", "betas", "eps", "offload")]
 KEYS = {
