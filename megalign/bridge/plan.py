@@ -12,7 +12,8 @@ from torch import Tensor
 
 import megalign.platform.adapt  # noqa: F401
 from megalign.bridge.architecture import Architecture, Rope
-from megalign.bridge.attention import Flash, Kernel, Piece, Tiled
+from megalign.bridge.attention import Kernel, Piece
+from megalign.bridge.attention_kernels import Flash, HostFlash, Tiled
 from megalign.bridge.context import BLOCKS, deal_tokens, own_segments, positions_of
 from megalign.bridge.segments import Segment
 from megalign.platform.device import device, has_flash_attention, on_device
@@ -64,13 +65,20 @@ def turned(heads: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor
     return part if width == heads.shape[-1] else torch.cat([part, heads[..., width:]], -1)
 
 
+def _kernel(model: Architecture, dtype: torch.dtype) -> Kernel:
+    if model.sinks or model.attention_cap is not None or model.value_width > model.head_width:
+        return Tiled()
+    if device().type == "cpu":
+        return HostFlash()
+    return Flash() if has_flash_attention(dtype, model.head_width) else Tiled()
+
+
 class Planner:
     """Makes the plans of one model."""
 
     def __init__(self, model: Architecture, config: Any) -> None:
         self.dtype = config.params_dtype
-        plain = not model.sinks and model.attention_cap is None
-        self.kernel: Kernel = Flash() if plain and has_flash_attention(self.dtype, model.head_width) else Tiled()
+        self.kernel = _kernel(model, self.dtype)
         # Megatron's RoPE ignores position ids, and knows fewer scalings.
         ropes = {layer.rope for layer in model.layers if layer.rope}
         self.frequencies = {rope: torch.tensor(rope.frequencies, device=device()) for rope in ropes}

@@ -45,26 +45,18 @@ def _take_over() -> torch.library.Library:
     library = torch.library.Library("aten", "IMPL")
     with warnings.catch_warnings(action="ignore"):
         library.impl("mm", _product, "CPU")
-        library.impl("bmm", _products, "CPU")
     return library
 
 
-def _suits(left: Tensor, right: Tensor, dimensions: int) -> bool:
+def _suits(left: Tensor, right: Tensor) -> bool:
     """PyTorch's own kernel reports a mistake."""
-    if not (_in_use.get() and left.dtype == right.dtype == torch.float32 and left.ndim == right.ndim == dimensions):
+    if not (_in_use.get() and left.dtype == right.dtype == torch.float32 and left.ndim == right.ndim == 2):
         return False
-    fit = left.shape[:-2] == right.shape[:-2] and left.shape[-1] == right.shape[-2]
-    return fit and left.numel() > 0 and left.shape[-2:].numel() * right.shape[-1] >= SMALLEST
-
-
-def _products(left: Tensor, right: Tensor) -> Tensor:
-    if not _suits(left, right, 3):
-        return torch.bmm(left, right, out=left.new_empty(0))
-    return torch.stack([_product(*pair) for pair in zip(left, right, strict=True)])
+    return left.shape[1] == len(right) and left.numel() * right.shape[1] >= SMALLEST
 
 
 def _product(left: Tensor, right: Tensor) -> Tensor:
-    if not _suits(left, right, 2):
+    if not _suits(left, right):
         return torch.mm(left, right, out=left.new_empty(0))
     # oneDNN repacks its second operand, and copies a first that is transposed. The transposed product may move less.
     if left.is_contiguous():

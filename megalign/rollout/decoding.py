@@ -7,12 +7,40 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
+from transformers.cache_utils import DynamicLayer
 
 from megalign.rollout.generator import Completion
 from megalign.rollout.settings import Sampling
 
 PAUSE_TOKENS = 16
 FIRST_CANDIDATES = 256
+SPARE_TOKENS = 64
+
+
+class RoomyLayer(DynamicLayer):
+    """A layer's cached keys and values, with room for more. The usual one copies them all for each new token."""
+
+    def __init__(self, filled: Any) -> None:
+        super().__init__()
+        vars(self).update(vars(filled))
+        self.rooms, self.length = [filled.keys, filled.values], filled.get_seq_length()
+
+    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        """Each is [answers, heads, 1, width]."""
+        if self.length == self.rooms[0].shape[-2]:
+            self.rooms = [F.pad(room, (0, 0, 0, SPARE_TOKENS)) for room in self.rooms]
+        for room, new in zip(self.rooms, (key_states, value_states), strict=True):
+            room[:, :, self.length : self.length + 1] = new
+        self.length += 1
+        return self._show()
+
+    def batch_select_indices(self, indices: Tensor) -> None:
+        self.rooms = [room.index_select(0, indices) for room in self.rooms]
+        self._show()
+
+    def _show(self) -> tuple[Tensor, Tensor]:
+        self.keys, self.values = keys, values = [room[:, :, : self.length] for room in self.rooms]
+        return keys, values
 
 
 @torch.inference_mode()
@@ -36,6 +64,7 @@ def decode(
     positions = (seen.cumsum(-1) - 1).clamp(min=0)
     out = model(inputs.clamp(min=0), attention_mask=seen, position_ids=positions, use_cache=True, logits_to_keep=1)
     cache, logits = out.past_key_values, out.logits[sources, -1]
+    cache.layers = [RoomyLayer(layer) if type(layer) is DynamicLayer else layer for layer in cache.layers]
     cache.batch_select_indices(sources)
     seen, rows = seen[sources], torch.arange(len(sources), device=draws.device)
     tokens, logprobs = torch.full_like(draws, -1, dtype=torch.long), torch.zeros_like(draws, dtype=torch.float32)

@@ -8,10 +8,11 @@ import torch
 import torch.nn.functional as F
 
 from megalign import Sample
-from megalign.bridge import attention
-from megalign.bridge.attention import Flash, Piece, Scoring, Tiled, TreeAttention
+from megalign.bridge import attention_kernels
+from megalign.bridge.attention import Piece, Scoring, TreeAttention
+from megalign.bridge.attention_kernels import Flash, HostFlash, Tiled
 from megalign.engine.tree import build_tree
-from megalign.platform.device import device, has_flash_attention
+from megalign.platform.device import CUDA, device, has_flash_attention
 
 HEADS, GROUPS, WIDTH, VALUE_WIDTH, SCALE = 6, 2, 16, 8, 0.2
 
@@ -56,9 +57,20 @@ every_mask = pytest.mark.parametrize(("window", "share"), [(None, True), (1, Tru
 
 @every_mask
 def test_tiles_match_sdpa(window, share, monkeypatch):
-    monkeypatch.setattr(attention, "CHUNK_ELEMENTS", 1)
-    monkeypatch.setattr(attention, "MIN_TILE", 64)
+    monkeypatch.setattr(attention_kernels, "CHUNK_ELEMENTS", 1)
+    monkeypatch.setattr(attention_kernels, "MIN_TILE", 64)
     assert_matches_sdpa(Tiled(), prompt_with_answers(share=share), window, torch.empty(0, device=device()), 1e-5)
+
+
+@every_mask
+@pytest.mark.skipif(CUDA, reason="it is for the CPU")
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 1e-1)])
+@pytest.mark.parametrize(("prompt", "tile"), [(150, 64), (800, 700)])
+def test_the_cpus_flash_attention_matches_sdpa(window, share, dtype, tolerance, prompt, tile, monkeypatch):
+    """The operator takes 512 keys at a time, and a window can hide all of those from a query."""
+    monkeypatch.setattr(attention_kernels, "HOST_TILE", tile)
+    tree = prompt_with_answers(prompt, share=share)
+    assert_matches_sdpa(HostFlash(), tree, window, torch.empty(0, dtype=dtype), tolerance)
 
 
 @every_mask

@@ -15,9 +15,9 @@ pytestmark = pytest.mark.skipif(CUDA, reason="oneDNN is for the CPU")
 
 
 def layouts_of(rows, columns):
-    wide = torch.randn(2, 2 * max(rows, columns), 2 * max(rows, columns))
-    part = wide[:, :rows, :columns]
-    return [part.contiguous(), part.mT.contiguous().mT, part, wide[:, :1, :columns].expand(-1, rows, -1)]
+    wide = torch.randn(2 * max(rows, columns), 2 * max(rows, columns))
+    part = wide[:rows, :columns]
+    return [part.contiguous(), part.T.contiguous().T, part, wide[:1, :columns].expand(rows, -1)]
 
 
 def products_in_every_layout():
@@ -27,14 +27,14 @@ def products_in_every_layout():
             for left in layouts_of(rows, inner):
                 for right in layouts_of(inner, columns):
                     wanted = left.double() @ right.double()
-                    found = left[0] @ right[0]
+                    found = left @ right
                     assert found.is_contiguous()
-                    worst = max(worst, (found - wanted[0]).abs().max(), (left @ right - wanted).abs().max())
+                    worst = max(worst, (found - wanted).abs().max())
         calls = linear.call_count
-        assert (left[0, :0] @ right[0]).shape == (0, 1)
+        assert (left[:0] @ right).shape == (0, 1)
         with pytest.raises(RuntimeError, match="cannot be multiplied"):
-            left[0] @ left[0]
-        (other := threading.Thread(target=lambda: left[0] @ right[0])).start()
+            left @ left
+        (other := threading.Thread(target=lambda: left @ right)).start()
         other.join()
         return float(worst), calls, linear.call_count
 
@@ -42,7 +42,7 @@ def products_in_every_layout():
 def test_products_are_those_of_fp64_and_only_this_threads_are_taken_over():
     ((worst, calls, calls_later),) = on_ranks({}, products_in_every_layout)
     assert worst < 1e-4
-    assert calls == calls_later >= 4 * 16 * 2
+    assert calls == calls_later == 4 * 16
 
 
 def step_through_onednn(folder, layout):
@@ -56,5 +56,5 @@ def step_through_onednn(folder, layout):
 def test_a_step_through_onednn_has_the_gradients_of_transformers(tiny):
     (gradients, calls), _ = on_ranks({"tp": 2}, step_through_onednn, tiny("qwen3"), {"tp": 2})
     wanted = reference.train(tiny("qwen3"), "sft", random_steps("sft")[:1])["gradients"]
-    assert calls > 100
+    assert calls > 50
     assert max(reference.distance(gradients[name], wanted[name]) for name in wanted) < 1e-5

@@ -10,7 +10,7 @@ from transformers import TopPLogitsWarper
 
 from megalign import Sampling, UserError
 from megalign.bridge.checkpoint import Checkpoint
-from megalign.rollout import refit
+from megalign.rollout import decoding, refit
 from megalign.rollout.decoding import decode, draw
 from megalign.rollout.hollow import HollowModel
 from tests import reference
@@ -35,7 +35,8 @@ def answers(model, sampling, stops=STOPS):
 
 
 @pytest.mark.parametrize("family", [*FAMILIES, *MORE_FAMILIES])
-def test_log_probs_are_those_of_transformers_at_the_temperature_and_before_top_p(family, tiny):
+def test_log_probs_are_those_of_transformers_at_the_temperature_and_before_top_p(family, tiny, monkeypatch):
+    monkeypatch.setattr(decoding, "SPARE_TOKENS", 3)
     done, plain = (
         answers(filled(tiny(family)), Sampling(max_new_tokens=8, temperature=0.6, top_p=0.8)),
         reference.load(tiny(family)),
