@@ -10,6 +10,11 @@ class Settings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
 
 
+def narrowed[S: Settings](settings: Settings, kind: type[S]) -> S:
+    """With only the keys of one of its base classes."""
+    return kind(**settings.model_dump(include=set(kind.model_fields)))
+
+
 def one_or_many(*kinds: type) -> BeforeValidator:
     """For a list that may be given as its only item, if that is of one of these kinds."""
     return BeforeValidator(lambda value: [value] if isinstance(value, kinds) else value)

@@ -56,9 +56,7 @@ class Blueprint:
 
     def checked(self) -> Self:
         """With `precision` resolved, once the layout is known to fit the model and the kernels to be here."""
-        model = self.checkpoint.architecture
-        unused = {"ep": 1} if self.beside_experts and not model.experts else {}
-        check_layout(model, self.parallel.model_copy(update=unused), self.adapters)
+        check_layout(self.checkpoint.architecture, self.parallel, self.adapters, self.beside_experts)
         _ = self.kernel_choice
         return replace(self, precision=resolve_precision(self.precision))
 

@@ -38,7 +38,7 @@ def csv_rows(file: TextIO, path: str, known: Collection[str]) -> Rows:
             raise place.error("a cell that opens with a quote takes in the next rows; quote it, and double its quotes")
         if not names:
             names = _names(cells, place)
-        elif [cell.lstrip("\ufeff").strip() for cell in cells] != names:
+        elif [cell.lstrip("\ufeff").strip().strip('"') for cell in cells] != names:
             yield place, _row(names, cells, place)
 
 

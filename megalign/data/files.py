@@ -29,7 +29,7 @@ def reading_file(path: str) -> AbstractContextManager[None]:
     return failing_to(f"read {path}", UnicodeError, EOFError, zlib.error)
 
 
-def read_rows(path: str, known: Collection[str] = ()) -> Rows:
+def read_rows(path: str, known: Collection[str]) -> Rows:
     """`known` has the field names that mark a table's header."""
     with reading_file(path), Path(path).expanduser().open("rb") as stored:
         raw: Any = gzip.GzipFile(fileobj=stored) if stored.peek(2)[:2] == b"\x1f\x8b" else stored

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from megalign.data.groups import Encoded
 from megalign.data.place import Place
 from megalign.data.prompts import Prompt
-from megalign.data.sample import Group, Sample
+from megalign.data.sample import Group, Sample, samples_of
 
 INDEX = "index.json"
 COLUMNS: dict[str, Any] = {
@@ -64,7 +64,7 @@ def pack(rows: Iterable[tuple[Place, Encoded]]) -> Piece:
         tally.unwritten.update(encoded.unwritten)
         for note in reasons + encoded.unwritten:
             tally.firsts.setdefault(note, encoded.fault or str(place))
-    samples, extras = [sample for group in groups for sample in group], [_extra(group) for group in groups]
+    samples, extras = samples_of(groups), [_extra(group) for group in groups]
     joined = {
         "tokens": b"".join(sample.tokens.tobytes() for sample in samples),
         "mask": b"".join(sample.mask.tobytes() for sample in samples),
@@ -131,6 +131,10 @@ class Store:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Store, (self.folder,)
+
+    def __bool__(self) -> bool:
+        """One without a usable row is a result too."""
+        return True
 
     def __len__(self) -> int:
         return len(self.columns["rows"])

@@ -17,7 +17,7 @@ from megalign.recipes.critic import CriticSettings
 from megalign.rollout.endpoint import Endpoint
 from megalign.rollout.triton_client import Expected, call
 from megalign.rollout.wire import Begin, Save, Train, Values, cut, flat, flat_tokens, save_name
-from megalign.settings import Settings
+from megalign.settings import Settings, narrowed
 
 
 class RemoteCritic:
@@ -67,7 +67,7 @@ class RemoteCritic:
 
     def _begin(self) -> int:
         self.expected.check(self.endpoint)
-        optim = Optim(**self.settings.optim.model_dump(include=set(Optim.model_fields)))
+        optim = narrowed(self.settings.optim, Optim)
         message = Begin(session=self.session, save=self.saved, optim=optim, clip=self.settings.clip)
         return int(call(self.endpoint, message)["updates"])
 

@@ -14,6 +14,7 @@ from megalign.engine.loss import Loss, LossFunction, Outputs
 from megalign.recipes.recipe import Recipe, Wants
 from megalign.recipes.reward import RankingSettings, ranking_loss
 from megalign.rollout.settings import TracingSettings
+from megalign.settings import narrowed
 
 if TYPE_CHECKING:
     from megalign.engine.batch import Batch
@@ -34,10 +35,7 @@ class ToolReward(Recipe):
 
     @classmethod
     def wants(cls, settings: Any) -> Wants:
-        layout, trace = (
-            kind(**settings.model_dump(include=set(kind.model_fields))) for kind in (TraceFormat, TraceSettings)
-        )
-        assert isinstance(trace, TraceSettings)
+        layout, trace = narrowed(settings, TraceFormat), narrowed(settings, TraceSettings)
         return Wants("ranking", margins=True, scoring=Scoring(pooling=settings.pooling, trace=layout), trace=trace)
 
     def loss(self, out: Outputs, batch: "Batch") -> Loss:

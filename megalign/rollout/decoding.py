@@ -22,7 +22,7 @@ class RoomyLayer(DynamicLayer):
 
     def __init__(self, filled: Any) -> None:
         super().__init__()
-        vars(self).update(vars(filled))
+        self.__dict__.update(vars(filled))
         self.rooms, self.length = [filled.keys, filled.values], filled.get_seq_length()
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:

@@ -15,6 +15,7 @@ from megalign.platform import ranks
 from megalign.rollout.fleet import Answers, Fleet, Wanted, Weights
 from megalign.rollout.generator import Generator
 from megalign.rollout.settings import Sampling
+from megalign.settings import narrowed
 
 
 @dataclass(frozen=True)
@@ -81,5 +82,5 @@ class RemoteGenerator(Generator):
 
 
 def _wanted(prompts: Sequence[Sequence[int]], sampling: Sampling, seed: int | Sequence[int]) -> Wanted:
-    plain = Sampling(**sampling.model_dump(include=set(Sampling.model_fields)))
+    plain = narrowed(sampling, Sampling)
     return Wanted(dict(enumerate(map(list, prompts))), plain, tuple(map(int, np.atleast_1d(np.array(seed, object)))))

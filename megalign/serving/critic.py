@@ -107,8 +107,7 @@ class CriticWorker(EngineWorker):
         def sample(row: int) -> Sample:
             scored = np.flatnonzero(mask[row])
             end, values = scored[-1] + 2, {"returns": returns[row, scored], "old_values": old[row, scored]}
-            if end > self.reader.context:
-                raise UserError(f"row {row} has {end} tokens, and the model takes 1 to {self.reader.context}")
+            self.reader.check_length(row, end)
             return Sample(tokens[row, :end], np.append(0, mask[row])[:end], values)
 
         batches = batched(range(len(tokens)), self.settings.run.train.batch_size)

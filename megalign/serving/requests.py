@@ -91,10 +91,13 @@ class Reader:
     def checked(self, rows: Rows) -> Rows:
         self.check_size(len(rows), sum(map(len, rows)))
         for number, row in enumerate(rows):
-            if not 1 <= len(row) <= self.context:
-                raise UserError(f"row {number} has {len(row)} tokens, and the model takes 1 to {self.context}")
+            self.check_length(number, len(row))
         self.check_ids(np.concatenate(rows))
         return rows
+
+    def check_length(self, number: int, length: int) -> None:
+        if not 1 <= length <= self.context:
+            raise UserError(f"row {number} has {length} tokens, and the model takes 1 to {self.context}")
 
     def check_size(self, rows: int, tokens: int) -> None:
         for key, count in [("rows", rows), ("tokens", tokens)]:

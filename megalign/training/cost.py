@@ -190,7 +190,7 @@ class Cost:
         )
         held = min(ahead, self.microbatches * parallel.vpp) * (stage + row / self._sequence)
         widest = max(model.mlp_width / parallel.tp, model.hidden_size)
-        layer = tokens * (max(kept) * self.recompute + 5 * widest * element)
+        layer = tokens * (max(kept) * self.recompute + 4 * widest * element)
         # The head's gradient waits whole, beside one chunk of logits and their gradient.
         vocabulary = model.vocab_size / parallel.tp
         chunk = min(GPU_CHUNK_ELEMENTS if self.work.on_gpu else HOST_CHUNK_ELEMENTS, vocabulary * tokens)
@@ -206,8 +206,9 @@ class Cost:
         hidden = model.hidden_size / self._sequence
         queries, outputs = (model.heads * width / tp for width in (model.head_width, model.value_width))
         keys, values = (model.key_value_heads * width / tp for width in (model.head_width, model.value_width))
-        # A GPU's fused norm keeps its input. On the CPU, and in Gemma's, it is kept in fp32, and so is the result.
-        norm = element if self.work.on_gpu and not model.offset_norms else 4 if self.work.on_gpu else 8
+        # A fused norm keeps its input. Gemma's, and a CPU's in bf16, keep it in fp32, and on a CPU the result too.
+        fused = not model.offset_norms and (self.work.on_gpu or element == 4)
+        norm = element if fused else 4 if self.work.on_gpu else 8
         normed = 2 * (model.pre_norms + model.post_norms) * hidden + (queries + keys) * bool(model.qk_norm)
         plain = queries + keys + values + outputs + 2 * hidden * model.pre_norms + values * bool(model.qk_norm)
         if model.latent:

@@ -1,6 +1,7 @@
 """Whether a job fits this machine's memory, and what would help if it does not."""
 
 import math
+from dataclasses import replace
 
 from megalign.engine.tree import walk
 from megalign.platform import ranks
@@ -19,6 +20,8 @@ def cost_of(job: Job) -> Cost:
     row = new + sum(len(longest[index].tokens) - shared for index, shared in walk(longest, run.train.share_prefixes))
     teacher = job.teacher.checkpoint.architecture if job.teacher else None
     work = Workload.of(run, job.checkpoint.architecture, element, has_own_memory(), job.ranks, row, teacher)
+    # New tokens make LoRA train the embedding and the head too.
+    work = replace(work, adapters=job.blueprint.adapters)
     tokens = sum(len(sample.tokens) + new * run.rollout.samples for group in job.batch(1) for sample in group)
     step = tokens / (parallel.dp or 1)
     count = max(math.ceil(step / run.train.microbatch_tokens), parallel.pp)

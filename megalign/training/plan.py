@@ -106,11 +106,13 @@ class Search:
             "ep": divisors(self.model.experts.count) if self.model.experts else [1],
         }
         choices |= {key: [getattr(given, key)] for key in choices.keys() & given.model_fields_set}
-        found, refusal = False, None
+        models = [(self.model, adapters), *([(self.teacher, None)] if self.teacher else [])]
+        any_experts, found, refusal = any(model.experts for model, _ in models), False, None
         for sizes in product(*choices.values()):
             try:
                 parallel = given.model_copy(update=dict(zip(choices, sizes, strict=True))).spread_over(gpus)
-                check_layout(self.model, parallel, adapters)
+                for model, own in models:
+                    check_layout(model, parallel, own, beside_experts=any_experts)
             except UserError as error:
                 refusal = refusal or error
             else:

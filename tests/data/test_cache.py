@@ -35,6 +35,14 @@ def test_rows_are_tokenised_again_only_if_the_file_the_tokenizer_or_the_template
     assert len({each.fingerprint() for each in [first, *others, load(path)]}) == 5
 
 
+def test_a_file_without_a_usable_row_is_tokenised_once(tmp_path, builds):
+    path = write_rows(tmp_path / "rows.jsonl", sums(3))
+    for _ in range(2):
+        with pytest.raises(UserError, match="no usable row"):
+            load(path, limit=3)
+    assert len(builds) == 1
+
+
 def test_workers_keep_the_order_and_a_rank_is_sent_no_tokens(tmp_path, monkeypatch):
     monkeypatch.setattr(cache, "CHUNK_ROWS", 7)
     rows = sums(100)

@@ -46,6 +46,7 @@ SAVED = {
     "sorted.json": json.dumps({"instances": ROWS, "type": "text2text"}, indent=2).encode(),
     "frame.json": json.dumps({"schema": {}, "data": ROWS}).encode(),
     "unnamed": gzip.compress("\n".join(LINES).encode()),
+    "joined.csv": b"".join(table([row], quoting=csv.QUOTE_ALL).encode("utf-8-sig") for row in ROWS),
     "plain.csv": table().encode(),
     "excel.csv": ("sep=;\r\nA title;\r\n" + table(delimiter=";").replace("\n\n", "\r\n\r\n") + ";\r\n").encode(
         "utf-8-sig"

@@ -1,3 +1,4 @@
+import math
 from unittest import mock
 
 import pytest
@@ -12,6 +13,7 @@ from megalign.training.config import load_run
 from megalign.training.cost import Cost, Workload
 from megalign.training.job import Job
 from megalign.training.plan import Cluster, Search
+from tests.bridge.test_vocabulary import CHATML
 from tests.ranks import on_ranks
 from tests.runs import said
 
@@ -52,11 +54,29 @@ def test_the_layouts_fit_come_best_first_and_keep_what_the_user_set(llama):
     }
 
 
+def test_the_layouts_suit_the_teacher_too(llama):
+    def layouts(*arguments):
+        run = load_run("sft", ["model=m", *arguments], needs_data=False)
+        return [cost.parallel for cost in Search(run, llama, Cluster(8, 2**40, 8), teacher).costs()]
+
+    teacher = read_architecture(AutoConfig.for_model(**MODELS["Qwen3-235B-A22B"] | {"num_hidden_layers": 2}))
+    assert max(parallel.pp * parallel.vpp for parallel in layouts()) == 2
+    assert {parallel.ep for parallel in layouts("parallel.ep=2")} == {2}
+
+
 def test_a_layout_that_cannot_fit_gets_a_warning_with_the_settings_that_help(run_in, monkeypatch):
     job = Job.prepare(run_in("run"))
     assert fit.warning(job) is None
     monkeypatch.setattr(fit, "memory_bytes", lambda: 100_000)
     assert all(part in fit.warning(job) for part in ["not expected to fit", "train.recompute=true", "lora.rank"])
+
+
+def test_the_estimate_counts_the_vocabulary_that_new_tokens_make_lora_train(run_in, tmp_path):
+    (template := tmp_path / "chatml.jinja").write_text(CHATML)
+    job = Job.prepare(run_in("run", "lora.rank=2", f"data.chat_template={template}"))
+    trained = sum(map(math.prod, job.blueprint.trained.values()))
+    assert "model.embed_tokens.weight" in job.blueprint.trained
+    assert fit.cost_of(job).fullest.gradients == 4 * trained
 
 
 def ask_for_too_much(run):
