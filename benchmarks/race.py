@@ -23,9 +23,11 @@ class Race:
     ours: dict[str, Any] = field(default_factory=dict)
     generates: bool = True
     """Whether an online method's sampling is timed."""
+    lead: float = 1.6
+    """Roughly the ratio to expect. The longer run gets the longer turns, so that both span one stretch of time."""
 
     def megalign(self, folder: Path, model: str, steps: int, turn: float, **more: Any) -> Contender:
-        """`folder` holds rows.jsonl."""
+        """`folder` holds rows.jsonl. Only a run without `more` settings leaves its answers for TRL."""
         output = folder / f"megalign-{len(list(folder.iterdir()))}"
         settings = {
             "model": model,
@@ -42,7 +44,7 @@ class Race:
             method, settings["rewards"] = f"{HERE / 'recorded.py'}:Recorded", f"{HERE / 'recorded.py'}:letters"
             settings |= {"rollout.samples": SAMPLES, "rollout.max_new_tokens": NEW_TOKENS}
         arguments = [f"{key}={value}" for key, value in (settings | self.ours | more).items()]
-        environment = {"ANSWERS": str(folder)}
+        environment = {"ANSWERS": str(output if more else folder)}
         return Contender("megalign", ["-m", "megalign", "train", method, *arguments], output, turn, environment)
 
     def trl(self, folder: Path, model: str, steps: int, turn: float, settings: dict[str, Any]) -> Contender:

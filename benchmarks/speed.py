@@ -2,35 +2,38 @@
 
 import argparse
 import json
+import math
 import os
 import statistics
 import sys
 import tempfile
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
-from benchmarks import product
+from benchmarks import product, trace
 from benchmarks.race import Race, disagreement, ratios, spread, write_rows
 from benchmarks.turns import Contender, Result, take_turns
 from tests.models import save_tiny, sums
 
-TOLERANCE = 5e-3
+TOLERANCE, TURN = 5e-3, 2
+COLUMNS = ("megalign, s", "TRL, s", "speed", "peak memory", "steps differ by", "speed with sharing off")
 SMALL_PASSES = {"train.microbatch_tokens": 1024}
 ONE, TWO, FOUR, EIGHT = ({"per_device_train_batch_size": rows} for rows in (1, 2, 4, 8))
 AHEAD = {"precompute_ref_log_probs": True}
 RACES = {
-    "dpo": ("qa_pairs", Race("DPO, `qa_pairs`", "dpo", 2, [ONE, ONE | AHEAD, TWO], SMALL_PASSES)),
-    "reward": ("qa_pairs", Race("reward model, `qa_pairs`", "reward", 2, [ONE, TWO], SMALL_PASSES)),
+    "dpo": ("qa_pairs", Race("DPO, `qa_pairs`", "dpo", 2, [ONE, ONE | AHEAD, TWO], SMALL_PASSES, lead=2.4)),
+    "reward": ("qa_pairs", Race("reward model, `qa_pairs`", "reward", 2, [ONE, TWO], SMALL_PASSES, lead=2.2)),
     "math": ("math_pairs", Race("DPO, `math_pairs`", "dpo", 4, [ONE, FOUR], SMALL_PASSES)),
     "sft": ("instructions", Race("SFT, `instructions`", "sft", 16, [ONE, FOUR], SMALL_PASSES)),
     "grpo": ("gsm8k", Race("GRPO, whole step, `gsm8k`", "grpo", 2, [EIGHT, FOUR], SMALL_PASSES)),
-    "update": ("qa_pairs", Race("GRPO update, `qa_pairs`", "grpo", 1, [ONE, TWO], {}, generates=False)),
+    "update": ("qa_pairs", Race("GRPO update, `qa_pairs`", "grpo", 1, [ONE, TWO], {}, generates=False, lead=5)),
 }
-WITHOUT = [{"train.share_prefixes": False, **SMALL_PASSES}, {"kernels.onednn": False}]
+UNSHARED = {"train.share_prefixes": False, **SMALL_PASSES}
 SAMPLING = ("refit", "generate", "reward")
 
 
@@ -55,38 +58,60 @@ def with_a_head(model: str, folder: Path) -> str:
     return str(folder)
 
 
+@contextmanager
+def prepared(race: Race, source: Path, model: str, steps: int) -> Iterator[tuple[Path, str]]:
+    with tempfile.TemporaryDirectory() as name:
+        write_rows(folder := Path(name), list(rows_of(source, race.method))[: steps * race.batch])
+        yield folder, with_a_head(model, folder / "model") if race.method == "reward" else model
+
+
 def run(race: Race, contenders: list[Contender]) -> list[Result]:
     take_turns(contenders)
     return [each.result(() if race.generates else SAMPLING) for each in contenders]
 
 
-def compare(race: Race, source: Path, args: argparse.Namespace) -> bool:
-    with tempfile.TemporaryDirectory() as name:
-        folder, steps, agreed = Path(name), args.steps, True
-        write_rows(folder, list(rows_of(source, race.method))[: steps * race.batch])
-        model = with_a_head(args.model, folder / "model") if race.method == "reward" else args.model
-        for settings in race.peers[: None if args.all_peers else 1]:
-            # The longer run gets the longer turns, so that both span the same stretch of time.
-            contenders = [race.megalign(folder, model, steps, 2), race.trl(folder, model, steps, 4, settings)]
-            for kernel in ("default", "oneDNN") * (race.method == "sft" and not args.all_peers):
-                output = folder / kernel
-                contenders.append(Contender(kernel, ["-m", "benchmarks.product", str(output), kernel], output, 0.5))
-            ours, theirs, *products = run(race, contenders)
-            agreed &= (gap := disagreement(ours, theirs)) <= TOLERANCE
-            cells = [race.title + f" {settings}" * args.all_peers]
-            cells += [spread(each.seconds[1:], 1) for each in (ours, theirs)] + [spread(ratios(theirs, ours), 2, "x")]
-            cells += [
-                f"{ours.peak_gb:.1f} / {theirs.peak_gb:.1f} GB = {ours.peak_gb / theirs.peak_gb:.2f}",
-                f"{gap:.0e}",
-            ]
-            print(f"| {' | '.join(cells)} |" if gap <= TOLERANCE else f"| {race.title}: steps differ by {gap} |")
-            for each in products:
-                print(_share_of_product(ours, each))
-        if args.causes:
-            ours, *others = run(race, [race.megalign(folder, model, steps, 2, **each) for each in [{}, *WITHOUT]])
-            gains = [spread(ratios(other, ours), 2, "x") for other in others]
-            print(f"|   {race.title}, of which | sharing {gains[0]} | oneDNN {gains[1]} |")
-    return agreed
+def cells_of(ours: Result, theirs: Result) -> str:
+    cells = [spread(each.seconds[1:], 1) for each in (ours, theirs)] + [spread(ratios(theirs, ours), 2, "x")]
+    cells += [f"{ours.peak_gb:.1f} / {theirs.peak_gb:.1f} GB = {ours.peak_gb / theirs.peak_gb:.2f}"]
+    return " | ".join([*cells, f"{disagreement(ours, theirs):.0e}"])
+
+
+def against_trl(race: Race, folder: Path, model: str, steps: int) -> bool:
+    contenders = [
+        race.megalign(folder, model, steps, TURN),
+        race.trl(folder, model, steps, TURN * race.lead, race.peers[0]),
+        race.megalign(folder, model, steps, TURN * max(1, 0.75 * race.lead), **UNSHARED),
+    ]
+    if race.method == "sft":
+        contenders.append(race.megalign(folder, model, steps, TURN, **{"kernels.onednn": False}))
+        for kernel in ("default", "oneDNN"):
+            output = folder / kernel
+            contenders.append(Contender(kernel, ["-m", "benchmarks.product", str(output), kernel], output, 0.4))
+    ours, theirs, unshared, *more = run(race, contenders)
+    if (gap := disagreement(ours, theirs)) > TOLERANCE:
+        print(f"| {race.title}: steps differ by {gap} |")
+        return False
+    print(f"| {race.title} | {cells_of(ours, theirs)} | {spread(ratios(theirs, unshared), 2, 'x')} |")
+    if more:
+        print(f"|   with oneDNN off | {cells_of(more[0], theirs)} |")
+        print(*(_share_of_product(ours, each) for each in more[1:]), sep="\n")
+    return True
+
+
+def against_other_settings(race: Race, folder: Path, model: str, steps: int) -> bool:
+    gaps = []
+    for settings in race.peers[1:]:
+        pair = [race.megalign(folder, model, steps, TURN), race.trl(folder, model, steps, TURN * race.lead, settings)]
+        ours, theirs = run(race, pair)
+        print(f"| {race.title} {settings} | {cells_of(ours, theirs)} |")
+        gaps.append(disagreement(ours, theirs))
+    return max(gaps) <= TOLERANCE
+
+
+def profile(race: Race, folder: Path, model: str, steps: int) -> bool:
+    take_turns([race.megalign(folder, model, steps, math.inf, **{"watch.profile": steps})])
+    print(f"| {race.title} | {' | '.join(trace.summary(next(folder.glob('*/profile/*.gz'))))} |")
+    return True
 
 
 def _share_of_product(ours: Result, other: Result) -> str:
@@ -116,16 +141,20 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--rows", nargs="+", choices=[*RACES, "start"], default=[*RACES, "start"])
     parser.add_argument("--steps", type=int, default=4, help="the first is not counted")
-    parser.add_argument("--all-peers", action="store_true", help="try each of TRL's settings")
-    parser.add_argument("--causes", action=argparse.BooleanOptionalAction, default=True, help="turn each gain off too")
+    instead = parser.add_mutually_exclusive_group()
+    instead.add_argument("--other-peers", action="store_true", help="try TRL's other settings instead")
+    instead.add_argument("--profile", action="store_true", help="say where megalign's last step goes instead")
     args = parser.parse_args()
 
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     sys.stdout.reconfigure(line_buffering=True)
-    print("| | megalign, s | TRL, s | speed | peak memory | steps differ by |\n|---|---|---|---|---|---|")
-    chosen = [RACES[key] for key in args.rows if key in RACES]
-    agreed = [compare(race, args.data / name / "train.jsonl", args) for name, race in chosen]
-    if "start" in args.rows:
+    measure = profile if args.profile else against_other_settings if args.other_peers else against_trl
+    columns, agreed = trace.COLUMNS if args.profile else COLUMNS[: -1 if args.other_peers else None], []
+    print(f"| | {' | '.join(columns)} |\n{'|---' * (1 + len(columns))}|")
+    for name, race in (RACES[key] for key in args.rows if key in RACES):
+        with prepared(race, args.data / name / "train.jsonl", args.model, args.steps) as (folder, model):
+            agreed.append(measure(race, folder, model, args.steps))
+    if "start" in args.rows and measure is against_trl:
         start_up()
     sys.exit(0 if all(agreed) else 1)
 

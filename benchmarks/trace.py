@@ -3,19 +3,14 @@
 import gzip
 import json
 import math
-import sys
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
-PRODUCTS = ("aten::mm", "aten::bmm", "aten::addmm", "aten::addmm_", "aten::baddbmm", "aten::baddbmm_")
-PARTS = {
-    "Linear": "linear layers",
-    "TreeAttention": "attention",
-    "TargetLogprobs": "head",
-    "Optimizer.step": "Adam",
-}
-COLUMNS = ("products", "GFLOP/s in them", "rest of attention", "rest of head", "Adam", "other operators", "between")
+PRODUCTS = ("aten::mm", "aten::bmm", "aten::addmm")
+MARKS = {"TreeAttention": "attention", "scaled_dot_product": "attention", "TargetLogprobs": "rest of the head"}
+MARKS |= {"Optimizer.step": "Adam"}
+COLUMNS = ("products", "GFLOP/s in them", "attention", "rest of the head", "Adam", "other operators", "Python")
 
 
 def operators(path: Path) -> Iterator[tuple[list[dict], float]]:
@@ -25,7 +20,7 @@ def operators(path: Path) -> Iterator[tuple[list[dict], float]]:
     ((thread, _),) = Counter(event["tid"] for event in events).most_common(1)
     events = sorted((event for event in events if event["tid"] == thread), key=lambda each: (each["ts"], -each["dur"]))
     start, stop = events[0]["ts"], max(event["ts"] + event["dur"] for event in events)
-    stack = [{"name": "between", "ts": start, "dur": stop - start, "own": stop - start}]
+    stack = [{"name": "", "ts": start, "dur": stop - start, "own": stop - start}]
     for event in [*events, {"ts": math.inf, "dur": 0}]:
         while stack and stack[-1]["ts"] + stack[-1]["dur"] <= event["ts"]:
             yield list(stack), stack.pop()["own"] / 1e6
@@ -47,9 +42,3 @@ def summary(path: Path) -> list[str]:
         seconds["products" if products else kinds[0] if kinds else COLUMNS[-2 if stack[1:] else -1]] += own
     cells = {column: f"{seconds[column] / seconds.total():.0%}" for column in COLUMNS}
     return list((cells | {COLUMNS[1]: f"{flops / seconds['products'] / 1e9:.0f}"}).values())
-
-
-MARKS = {"TreeAttention": "rest of attention", "TargetLogprobs": "rest of head", "Optimizer.step": "Adam"}
-
-if __name__ == "__main__":
-    print(*(f"{column}: {cell}" for column, cell in zip(COLUMNS, summary(Path(sys.argv[1])), strict=True)), sep="\n")
