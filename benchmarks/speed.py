@@ -26,7 +26,7 @@ SMALL_PASSES = {"train.microbatch_tokens": 1024}
 ONE, TWO, FOUR, EIGHT = ({"per_device_train_batch_size": rows} for rows in (1, 2, 4, 8))
 AHEAD = {"precompute_ref_log_probs": True}
 RACES = {
-    "dpo": ("qa_pairs", Race("DPO, `qa_pairs`", "dpo", 2, [ONE, ONE | AHEAD, TWO], SMALL_PASSES, lead=2.4)),
+    "dpo": ("qa_pairs", Race("DPO, `qa_pairs`", "dpo", 2, [ONE, ONE | AHEAD], SMALL_PASSES, lead=2.4)),
     "reward": ("qa_pairs", Race("reward model, `qa_pairs`", "reward", 2, [ONE, TWO], SMALL_PASSES, lead=2.2)),
     "math": ("math_pairs", Race("DPO, `math_pairs`", "dpo", 4, [ONE, FOUR], SMALL_PASSES)),
     "sft": ("instructions", Race("SFT, `instructions`", "sft", 16, [ONE, FOUR], SMALL_PASSES)),
