@@ -8,9 +8,11 @@ from pathlib import Path
 
 import numpy as np
 
+from benchmarks.race import spread
 from megalign import Loss, Sample
 from megalign.engine.packing import Packer
 from megalign.platform.launch import start_ranks
+from megalign.platform.memory import collect_rarely
 from tests.models import save_tiny
 
 SIZES = {"hidden_size": 128, "intermediate_size": 512, "num_hidden_layers": 4, "max_position_embeddings": 2**15}
@@ -65,6 +67,7 @@ def lengths_of(rows: int, median: int, seed: int) -> np.ndarray:
 
 
 def packing() -> None:
+    collect_rarely()
     lengths, seconds = lengths_of(8192, 2000, 0), []
     packer, groups = Packer(BUDGET, attention_cost=ATTENTION_8B, ranks=256), rows_of(lengths, 10**5)
     for _ in range(5):
@@ -72,7 +75,8 @@ def packing() -> None:
         packer.pack(0, 1, groups)
         seconds.append(time.perf_counter() - started)
     step, taken = 6 * WEIGHTS_8B * lengths.sum() / 256 / GPU_FLOPS, statistics.median(seconds)
-    print(f"\n8,192 rows for 256 ranks: {taken * 1e3:.0f} ms, {taken / step:.1%} of an 8B model's step of {step:.1f} s")
+    milliseconds = spread([1e3 * each for each in seconds], 0)
+    print(f"\n8,192 rows for 256 ranks: {milliseconds} ms, {taken / step:.1%} of an 8B model's step of {step:.1f} s")
 
     random, found = np.random.default_rng(0), []
     for seed in range(60):

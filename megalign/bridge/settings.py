@@ -103,7 +103,7 @@ class Kernels(Settings):
     `fused_weight_gradient_mlp_cuda` is installed."""
     onednn: bool | Literal["auto"] = "auto"
     """On CPU in fp32, multiply matrices with oneDNN. `auto` is true on AMD's CPUs with AVX-512, where PyTorch's default
-    is half as fast."""
+    is slower."""
 
     def plain(self) -> "Kernels":
         """With Megatron-Core's own linear layers."""

@@ -124,6 +124,16 @@ def dispatch_without_streams() -> None:
     dispatcher._maybe_dtoh_and_synchronize = list_counts
 
 
+def _unless_alone(collective: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *tensors, group, **kwargs: collective(*tensors, group=group, **kwargs) if group.size() > 1 else None
+
+
+def keep_lone_buffers_in_place() -> None:
+    """A lone replica's shard is its whole buffer of gradients or weights, which gloo would copy out and back."""
+    names = vars(import_module("megatron.core.distributed.param_and_grad_buffer"))
+    names.update({name: _unless_alone(names[name]) for name in ("dist_reduce_scatter_func", "dist_all_gather_func")})
+
+
 PATCHES = [
     give_cpu_view,
     sum_norms_accurately,
@@ -132,6 +142,7 @@ PATCHES = [
     accept_cpu_parameters,
     run_swiglu_eagerly,
     dispatch_without_streams,
+    keep_lone_buffers_in_place,
 ]
 
 

@@ -1,7 +1,7 @@
 """Matrix products through oneDNN, on the CPUs where PyTorch's default is slow.
 
-PyTorch multiplies fp32 matrices with MKL. On AMD's CPUs with AVX-512, oneDNN, which comes with PyTorch too, is twice as
-fast. The choice rests on the CPU's make, never on a timing, so that a resume repeats a run's bits.
+PyTorch multiplies fp32 matrices with MKL. On AMD's CPUs with AVX-512, oneDNN, which comes with PyTorch too, is up to
+twice as fast. The choice rests on the CPU's make, never on a timing, so that a resume repeats a run's bits.
 """
 
 import warnings

@@ -28,7 +28,15 @@ def step_without(skipped, folder):
     engine.forward_backward(random_steps("sft")[0], lambda out, batch: Loss(batch.token_mean(-out.logprobs)))
     engine.step()
 
+    from megatron.core.distributed import param_and_grad_buffer as buffers
     from megatron.core.optimizer.clip_grads import get_grad_norm_fp32
+    from megatron.core.parallel_state import get_tensor_model_parallel_group
+
+    whole, alone = torch.ones(8), get_tensor_model_parallel_group()
+    with torch.profiler.profile() as profile:
+        buffers.dist_reduce_scatter_func(whole, whole, group=alone)
+        buffers.dist_all_gather_func(whole, whole, group=alone)
+    assert "aten::copy_" not in {event.name for event in profile.events()}
 
     norm = get_grad_norm_fp32([torch.full((2**24,), 0.1)])
     assert math.isclose(norm, 0.1 * 2**13, rel_tol=1e-5), norm
