@@ -1,6 +1,6 @@
 BIN := .venv/bin
 
-.PHONY: setup demo docs test test-slurm lint benchmark benchmark-gpu benchmark-growth benchmark-rows benchmark-tara benchmark-workers families plans
+.PHONY: setup demo docs test test-cuda test-full test-slurm lint benchmark benchmark-gpu benchmark-growth benchmark-rows benchmark-tara benchmark-workers estimates families plans
 
 setup: .venv/ready
 
@@ -22,6 +22,13 @@ lint: setup
 	git ls-files -z '*.sh' '*.sbatch' .ci/run | xargs -0 -r $(BIN)/shellcheck
 
 test: lint
+	$(BIN)/python -m pytest -q -m "not cuda"
+
+# It uses the machine's GPUs, or else simulated ones.
+test-cuda: setup
+	$(BIN)/python -m pytest -q tests/cuda
+
+test-full: lint
 	$(BIN)/python -m pytest -q
 
 test-slurm: setup
@@ -35,7 +42,7 @@ benchmark-growth: setup
 
 # It runs in the environment at hand, such as an NGC container's: make benchmark-gpu BIN=/usr/bin
 benchmark-gpu:
-	CUDA_VISIBLE_DEVICES=0 $(BIN)/python -m pytest -q tests/bridge tests/engine tests/platform/test_kernels.py
+	CUDA_VISIBLE_DEVICES=0 $(BIN)/python -m pytest -q tests/cuda tests/engine tests/platform/test_kernels.py
 	CUDA_VISIBLE_DEVICES=0 $(BIN)/python -m benchmarks.gpu
 
 benchmark-rows: setup
@@ -46,6 +53,10 @@ benchmark-tara: setup
 
 benchmark-workers: setup
 	$(BIN)/python benchmarks/workers.py
+
+estimates: setup
+	$(BIN)/python -m benchmarks.estimates roofline
+	$(BIN)/python -m benchmarks.estimates memory
 
 families: setup
 	$(BIN)/python -m benchmarks.families

@@ -2,7 +2,7 @@
 
 import argparse
 import math
-import statistics
+import shutil
 import sys
 import tempfile
 from pathlib import Path
@@ -12,25 +12,21 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from benchmarks.race import Race, disagreement, ratios, spread, write_rows
+from benchmarks.shapes import MODELS
 from benchmarks.turns import Contender, Result, take_turns
 from tests.models import tiny_config, tiny_tokenizer
 
-QWEN3 = {"vocab_size": 151_936, "head_dim": 128, "num_key_value_heads": 8}
-SHAPES = {
-    "Qwen3-0.6B": QWEN3 | {"hidden_size": 1024, "intermediate_size": 3072, "num_attention_heads": 16},
-    "Qwen3-4B": QWEN3 | {"hidden_size": 2560, "intermediate_size": 9728, "num_attention_heads": 32},
-    "tiny": {},
-}
-# With all its 36 layers, the weights and Adam's state of the 4B leave an 80 GB GPU no room for either side.
-LAYERS = {"Qwen3-0.6B": 28, "Qwen3-4B": 18, "tiny": 2}
+SHAPES = {"0.6B": "Qwen3-0.6B", "4B": "Qwen3-4B, 18 layers", "tiny": "tiny"}
 TOLERANCE, BATCH, TEMPLATE_TOKENS = 5e-2, 8, 20
 
 
 def save_model(folder: Path, name: str) -> str:
-    sizes = SHAPES[name] | {"num_hidden_layers": LAYERS[name], "max_position_embeddings": 40_960}
-    config = tiny_config("qwen3", **sizes, rope_parameters={"rope_type": "default", "rope_theta": 1e6})
+    rope = {"rope_type": "default", "rope_theta": 1e6}
+    config = tiny_config("qwen3", **MODELS.get(name, {}), max_position_embeddings=40_960, rope_parameters=rope)
     torch.manual_seed(0)
-    AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+    with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
+        AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+    torch.cuda.empty_cache()
     tiny_tokenizer(adds_bos=False).save_pretrained(folder)
     return str(folder)
 
@@ -47,41 +43,67 @@ def random_rows(count: int, **lengths: int) -> list[dict]:
 
 
 def alone(contender: Contender) -> Result:
-    """A stopped process would keep its share of the GPU's memory."""
+    """Run it to its end. A stopped process would keep its share of the GPU's memory."""
     take_turns([contender])
+    shutil.rmtree(contender.metrics.with_name("model"), ignore_errors=True)
     return contender.result()
 
 
-def measure(folder: Path, name: str, tokens: int, steps: int) -> bool:
-    model, ours = save_model(folder / "model", name), {"precision": "bf16", "train.microbatch_tokens": 4 * tokens}
-    ours["train.microbatch_tokens"] //= 2 if name == "Qwen3-4B" else 1
-    write_rows(folder, random_rows(steps * BATCH, prompt=12, completion=tokens - 12 - TEMPLATE_TOKENS))
-    lines = alone(Race("", "sft", BATCH, [], ours).megalign(folder, model, steps, math.inf)).lines[1:]
-    speed = statistics.median(line["tokens"] / line["seconds"] for line in lines)
-    print(f"| {name}, SFT | MFU {spread([100 * line['mfu'] for line in lines], 1, '%')} | {speed:,.0f} tokens/s |")
+def cells(result: Result) -> str:
+    return f"{spread(result.seconds[1:], 3)} s | {max(line.get('peak_memory', 0) for line in result.lines):.1f} GiB"
 
-    answer, race = tokens // 16, Race("", "dpo", BATCH, [], ours)
-    write_rows(folder, random_rows(steps * BATCH, prompt=tokens - 3 * answer, chosen=answer, rejected=answer))
-    fast = alone(race.megalign(folder, model, steps, math.inf))
-    peer = alone(race.trl(folder, model, steps, math.inf, {"bf16": True}))
-    memory = " / ".join(f"{each.lines[-1].get('peak_memory', each.peak_gb):.1f}" for each in (fast, peer))
-    gap = disagreement(fast, peer)
-    print(f"| {name}, DPO | {spread(ratios(peer, fast), 2, 'x')} TRL | {memory} GiB | steps differ by {gap:.0e} |")
+
+def mfu_of(result: Result) -> str:
+    return spread([100 * line["mfu"] for line in result.lines[1:]], 1, "%")
+
+
+def sft(folder: Path, model: str, name: str, args: argparse.Namespace) -> bool:
+    """Compare the attention kernels. They must agree with each other."""
+    write_rows(folder, random_rows(args.steps * BATCH, prompt=12, completion=args.tokens - 12 - TEMPLATE_TOKENS))
+    results = []
+    for kernel in args.attention:
+        race = Race("", "sft", BATCH, [], {"precision": "bf16", "kernels.attention": kernel})
+        results.append(result := alone(race.megalign(folder, model, args.steps, math.inf)))
+        gap = disagreement(result, results[0])
+        print(f"| {name}, SFT | {kernel} | {cells(result)} | MFU {mfu_of(result)} | steps differ by {gap:.0e} |")
+    return all(disagreement(result, results[0]) <= TOLERANCE for result in results)
+
+
+def dpo(folder: Path, model: str, name: str, args: argparse.Namespace) -> bool:
+    answer, race = args.tokens // 16, Race("", "dpo", BATCH, [], {"precision": "bf16"})
+    write_rows(folder, random_rows(args.steps * BATCH, prompt=args.tokens - 3 * answer, chosen=answer, rejected=answer))
+    ours = alone(race.megalign(folder, model, args.steps, math.inf))
+    print(f"| {name}, DPO | megalign | {cells(ours)} | MFU {mfu_of(ours)} |")
+    try:
+        title, theirs = "TRL", alone(race.trl(folder, model, args.steps, math.inf, {"bf16": True}))
+    except SystemExit as failure:
+        if "out of memory" not in str(failure):
+            raise
+        settings = {"bf16": True, "gradient_checkpointing": True}
+        title, theirs = "TRL, recomputing to fit", alone(race.trl(folder, model, args.steps, math.inf, settings))
+    speed, gap = spread(ratios(theirs, ours), 2, "x"), disagreement(ours, theirs)
+    print(f"| {name}, DPO | {title} | {cells(theirs)} | megalign's speed is {speed} | steps differ by {gap:.0e} |")
     return gap <= TOLERANCE
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=["Qwen3-0.6B", "Qwen3-4B"])
-    parser.add_argument("--tokens", type=int, default=4096, help="of a row")
+    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=["0.6B", "4B"])
+    parser.add_argument("--methods", nargs="+", choices=["sft", "dpo"], default=["sft", "dpo"])
+    parser.add_argument(
+        "--attention", nargs="+", default=["flash", "cudnn", "flex"], help="the kernels to compare in SFT"
+    )
+    parser.add_argument("--tokens", type=int, default=4096, help="the length of a row")
     parser.add_argument("--steps", type=int, default=6, help="the first is not counted")
     args = parser.parse_args()
     if torch.cuda.device_count() != 1 and args.shapes != ["tiny"]:
-        sys.exit("this needs exactly one GPU: set CUDA_VISIBLE_DEVICES, or try the script itself with --shapes tiny")
+        sys.exit("this needs exactly one GPU: set CUDA_VISIBLE_DEVICES, or try --shapes tiny --attention auto")
+    sys.stdout.reconfigure(line_buffering=True)
     agreed = []
-    for name in args.shapes:
+    for name in map(SHAPES.get, args.shapes):
         with tempfile.TemporaryDirectory() as folder:
-            agreed.append(measure(Path(folder), name, args.tokens, args.steps))
+            model = save_model(Path(folder, "model"), name)
+            agreed += [{"sft": sft, "dpo": dpo}[method](Path(folder), model, name, args) for method in args.methods]
     sys.exit(0 if all(agreed) else 1)
 
 

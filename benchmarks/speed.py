@@ -22,18 +22,17 @@ from tests.models import save_tiny, sums
 
 TOLERANCE, TURN = 5e-3, 2
 COLUMNS = ("megalign, s", "TRL, s", "speed", "peak memory", "steps differ by", "speed with sharing off")
-SMALL_PASSES = {"train.microbatch_tokens": 1024}
 ONE, TWO, FOUR, EIGHT = ({"per_device_train_batch_size": rows} for rows in (1, 2, 4, 8))
 AHEAD = {"precompute_ref_log_probs": True}
 RACES = {
-    "dpo": ("qa_pairs", Race("DPO, `qa_pairs`", "dpo", 2, [ONE, ONE | AHEAD], SMALL_PASSES, lead=2.4)),
-    "reward": ("qa_pairs", Race("reward model, `qa_pairs`", "reward", 2, [ONE, TWO], SMALL_PASSES, lead=2.2)),
-    "math": ("math_pairs", Race("DPO, `math_pairs`", "dpo", 4, [ONE, FOUR], SMALL_PASSES)),
-    "sft": ("instructions", Race("SFT, `instructions`", "sft", 16, [ONE, FOUR], SMALL_PASSES)),
-    "grpo": ("gsm8k", Race("GRPO, whole step, `gsm8k`", "grpo", 2, [EIGHT, FOUR], SMALL_PASSES)),
-    "update": ("qa_pairs", Race("GRPO update, `qa_pairs`", "grpo", 1, [ONE, TWO], {}, generates=False, lead=5)),
+    "dpo": ("qa_pairs", Race("DPO, `qa_pairs`", "dpo", 2, [ONE, ONE | AHEAD], lead=2.4)),
+    "reward": ("qa_pairs", Race("reward model, `qa_pairs`", "reward", 2, [ONE, TWO], lead=2.2)),
+    "math": ("math_pairs", Race("DPO, `math_pairs`", "dpo", 4, [ONE, FOUR])),
+    "sft": ("instructions", Race("SFT, `instructions`", "sft", 16, [ONE, FOUR])),
+    "grpo": ("gsm8k", Race("GRPO, whole step, `gsm8k`", "grpo", 2, [EIGHT, FOUR])),
+    "update": ("qa_pairs", Race("GRPO update, `qa_pairs`", "grpo", 1, [ONE, TWO], generates=False, lead=5)),
 }
-UNSHARED = {"train.share_prefixes": False, **SMALL_PASSES}
+UNSHARED = {"train.share_prefixes": False}
 SAMPLING = ("refit", "generate", "reward")
 
 

@@ -19,5 +19,9 @@ options=(
     # By name alone, so that no secret is on a command line.
     --env=HF_TOKEN --env=WANDB_API_KEY --env=MEGALIGN_TOKEN
 )
+if [[ -n ${HF_DATASETS_CACHE:-} ]]; then
+    mkdir -p "$HF_DATASETS_CACHE"
+    options+=(--volume="$HF_DATASETS_CACHE:$HF_DATASETS_CACHE" --env=HF_DATASETS_CACHE)
+fi
 if [[ -t 0 && -t 1 ]]; then options+=(--interactive --tty); fi
 exec docker run "${options[@]}" "${IMAGE:-megalign}" megalign "$@"

@@ -39,5 +39,7 @@ echo "Installing into .venv: about 3 GB to download, and a few minutes."
 install --editable '.[dev,serve]'
 # Bridge's declared requirements cannot be resolved. pyproject.toml lists those that its import needs.
 install --no-deps megatron-bridge
+# tests/cuda runs Transformer Engine's Python over a stand-in. It stays off the import path, where Megatron would find it.
+install --no-deps --target .venv/transformer_engine transformer-engine==2.13.0
 # Without bytecode, every rank would compile Megatron as it starts. Some packages ship files that do not compile.
 .venv/bin/python -m compileall -qq -j 0 .venv/lib >/dev/null 2>&1 || true

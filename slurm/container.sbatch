@@ -15,9 +15,10 @@
 #SBATCH --signal=USR1@600
 
 export HF_HOME=${HF_HOME:-$HOME/.cache/huggingface}
-mkdir -p "$HF_HOME"
+mkdir -p "$HF_HOME" ${HF_DATASETS_CACHE:+"$HF_DATASETS_CACHE"}
+mounts=$PWD:$PWD,$HF_HOME:$HF_HOME${HF_DATASETS_CACHE:+,$HF_DATASETS_CACHE:$HF_DATASETS_CACHE}
 
-# With Apptainer, this is: srun apptainer exec --nv --bind "$PWD,$HF_HOME" "$IMAGE" megalign train "$@"
+# With Apptainer, this is: srun apptainer exec --nv --bind "$mounts" "$IMAGE" megalign train "$@"
 srun --kill-on-bad-exit=1 --container-image="${IMAGE:?set IMAGE to an image that has megalign}" \
-    --container-mounts="$PWD:$PWD,$HF_HOME:$HF_HOME" --container-workdir="$PWD" \
+    --container-mounts="$mounts" --container-workdir="$PWD" \
     megalign train "$@"

@@ -32,11 +32,12 @@ def serve_logged(settings, log, prepare):
 
 
 class Served:
-    """`prepare` runs in each rank first."""
+    """`prepare` runs in each rank first, and `launch` starts the ranks."""
 
-    def __init__(self, kind, model, *arguments, prepare=None, **layout):
+    def __init__(self, kind, model, *arguments, prepare=None, launch=start_ranks, **layout):
         keys = [f"parallel.{key}={size}" for key, size in layout.items()]
         self.arguments = kind, [f"model={model}", "precision=fp32", "serve.port=0", *keys, *arguments]
+        self.launch = launch
         self.folder, self.error = tempfile.TemporaryDirectory(), None
         self.log = Path(self.folder.name, "log")
         self.log.touch()
@@ -46,7 +47,7 @@ class Served:
 
     def _run(self, count, settings, prepare):
         try:
-            start_ranks(count, serve_logged, settings, self.log, prepare)
+            self.launch(count, serve_logged, settings, self.log, prepare)
         except MegalignError as error:
             self.error = error
 

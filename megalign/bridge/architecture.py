@@ -124,6 +124,11 @@ class Architecture:
         attention = "eager" if self.attention_cap or self.sinks else "sdpa"
         return {"attn_implementation": attention, "experts_implementation": "eager"}
 
+    @property
+    def groups_experts(self) -> bool:
+        """Whether it has experts that a grouped GEMM can run, which needs rows that are multiples of 16 bytes."""
+        return self.experts is not None and self.hidden_size % 8 == self.experts.width % 8 == 0
+
     def difference(self, other: "Architecture") -> str | None:
         """Why these layers cannot run the other's weights, if they cannot."""
         if len(other.layers) != len(self.layers) and other.model_type == self.model_type:

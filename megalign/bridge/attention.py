@@ -1,8 +1,7 @@
-"""Attention over a prefix tree.
+"""Attention over a prefix tree, one segment at a time. It serves the CPU, and fp32 on a GPU.
 
 A segment's queries attend to the keys on its path, with the causal mask aligned bottom-right. Those keys are gathered
-one bounded piece at a time, and gathered again in the backward pass: saved, they would be a copy of the prompt for
-every answer.
+again in the backward pass: saved, they would be a copy of the prompt for every answer.
 
 Under context parallelism a rank has some of the queries. It gathers all ranks' keys and values in each pass, and saves
 only its own.
@@ -10,7 +9,7 @@ only its own.
 Shapes: queries and outputs are [tokens, heads, width]; keys and values are [tokens, key-value groups, width].
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -34,38 +33,27 @@ class Scoring:
 
 @dataclass(frozen=True)
 class Piece:
-    """Consecutive segments, in the terms of a variable-length attention kernel."""
+    """The indices of one segment's queries, and of the keys on its path."""
 
     queries: slice
     keys: slice | Tensor
-    query_bounds: Tensor
-    key_bounds: Tensor
-    most_queries: int
-    most_keys: int
 
     @classmethod
-    def of(cls, segments: Sequence[Segment]) -> "Piece":
-        queries = slice(segments[0].start, segments[-1].stop)
-        paths = np.concatenate([segment.path for segment in segments])
-        in_a_row = (np.diff(paths) == 1).all()
-        keys = slice(int(paths[0]), int(paths[-1]) + 1) if in_a_row else on_device(paths)
-        counts = [segment.stop - segment.start for segment in segments], [len(segment.path) for segment in segments]
-        query_bounds, key_bounds = (on_device(np.cumsum([0, *count], dtype=np.int32)) for count in counts)
-        return cls(queries, keys, query_bounds, key_bounds, max(counts[0]), max(counts[1]))
+    def of(cls, segment: Segment) -> "Piece":
+        path = segment.path
+        keys = slice(int(path[0]), int(path[-1]) + 1) if (np.diff(path) == 1).all() else on_device(path)
+        return cls(slice(segment.start, segment.stop), keys)
 
 
 class Kernel(Protocol):
-    def split(self, segments: Sequence[Segment]) -> list[Sequence[Segment]]:
-        """The segments of each piece."""
-
-    def forward(self, piece: Piece, scoring: Scoring, *inputs: Tensor) -> tuple[Tensor, ...]:
+    def forward(self, scoring: Scoring, *inputs: Tensor) -> tuple[Tensor, ...]:
         """From q, k, v and perhaps sinks: the output, then any other tensors that `backward` needs."""
 
-    def backward(self, piece: Piece, scoring: Scoring, grad: Tensor, *saved: Tensor) -> tuple[Tensor, ...]:
+    def backward(self, scoring: Scoring, grad: Tensor, *saved: Tensor) -> tuple[Tensor, ...]:
         """Gradients of the inputs, given those, the output and the rest of what `forward` returned."""
 
 
-def _from_all_ranks(own: Tensor, group: Any) -> Tensor:
+def from_all_ranks(own: Tensor, group: Any) -> Tensor:
     if group is None or group.size() == 1:
         return own
     everyone = own.new_empty((group.size() * len(own), *own.shape[1:]))
@@ -98,10 +86,10 @@ class TreeAttention(torch.autograd.Function):
         out = q.new_empty((*q.shape[:2], v.shape[-1]))
         optional = [] if sinks is None else [sinks]
         ctx.save_for_backward(q, k, v, out, *optional)
-        k, v, extras = _from_all_ranks(k, group), _from_all_ranks(v, group), []
+        k, v, extras = from_all_ranks(k, group), from_all_ranks(v, group), []
         for piece in pieces:
             rows, keys = piece.queries, piece.keys
-            out[rows], *extra = kernel.forward(piece, scoring, q[rows], k[keys], v[keys], *optional)
+            out[rows], *extra = kernel.forward(scoring, q[rows], k[keys], v[keys], *optional)
             extras.append(extra)
         ctx.rest = kernel, pieces, scoring, group, extras
         return out
@@ -110,14 +98,14 @@ class TreeAttention(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         q, k, v, out, *optional = ctx.saved_tensors
         kernel, pieces, scoring, group, extras = ctx.rest
-        k, v, grad = _from_all_ranks(k, group), _from_all_ranks(v, group), grad.contiguous()
+        k, v, grad = from_all_ranks(k, group), from_all_ranks(v, group), grad.contiguous()
         grad_q = q.new_empty(q.shape)
         # A shared key collects a gradient from every sample below it: sum those in fp32.
         totals = [tensor.new_zeros(tensor.shape, dtype=torch.float32) for tensor in (k, v, *optional)]
         for piece, extra in zip(pieces, extras, strict=True):
             rows, keys = piece.queries, piece.keys
             grad_q[rows], *parts = kernel.backward(
-                piece, scoring, grad[rows], q[rows], k[keys], v[keys], *optional, out[rows], *extra
+                scoring, grad[rows], q[rows], k[keys], v[keys], *optional, out[rows], *extra
             )
             for total, part, places in zip(totals, parts, (keys, keys, slice(None)), strict=False):
                 if isinstance(places, slice):
@@ -126,3 +114,37 @@ class TreeAttention(torch.autograd.Function):
                     total.index_add_(0, places, part.float())
         grad_k, grad_v = (_own_sum(total, group).to(q.dtype) for total in totals[:2])
         return grad_q, grad_k, grad_v, totals[2].to(q.dtype) if optional else None, None, None, None, None
+
+
+class _Gather(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, own: Tensor, group: Any) -> Tensor:
+        ctx.group = group
+        return from_all_ranks(own, group)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return _own_sum(grad.to(torch.float32).contiguous(), ctx.group).to(grad.dtype), None
+
+
+def with_all_keys(attend: Callable[[Tensor, Tensor], Tensor], k: Tensor, v: Tensor, group: Any) -> Tensor:
+    """Call `attend` with the keys and values of all context-parallel ranks, but save only this rank's.
+
+    Where `attend` saves the gathered tensors for its backward pass, they are dropped, and gathered again then.
+    """
+    if group.size() == 1:
+        return attend(k, v)
+    gathered = [_Gather.apply(own, group) for own in (k, v)]
+    sources = {id(whole.untyped_storage()): own.detach() for whole, own in zip(gathered, (k, v), strict=True)}
+
+    def pack(saved: Tensor) -> tuple[Tensor, Any]:
+        if (own := sources.get(id(saved.untyped_storage()))) is None:
+            return saved.detach(), None
+        return own, (saved.shape, saved.stride(), saved.storage_offset())
+
+    def unpack(packed: tuple[Tensor, Any]) -> Tensor:
+        tensor, view = packed
+        return from_all_ranks(tensor, group).as_strided(*view) if view else tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, unpack):
+        return attend(*gathered)

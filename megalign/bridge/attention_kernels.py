@@ -3,68 +3,19 @@
 SDPA can compute the same, but would keep each piece's mask and gathered keys for its backward pass.
 """
 
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from megalign.bridge.attention import Piece, Scoring
-from megalign.bridge.segments import Segment
+from megalign.bridge.attention import Scoring
 from megalign.platform.device import CHUNK_ELEMENTS
 
 MIN_TILE, HOST_TILE = 128, 192
 
 
-class Flash:
-    """PyTorch's own variable-length flash attention, for 16-bit tensors on CUDA.
-
-    These are the two operators under `torch.nn.attention.varlen.varlen_attn`, which would save the gathered keys.
-    They have no cap and no sinks.
-    """
-
-    def split(self, segments: Sequence[Segment]) -> list[Sequence[Segment]]:
-        room, keys = 2 * max(segments[-1].stop, *(len(segment.path) for segment in segments)), 0
-        pieces: list[list[Segment]] = [[]]
-        for segment in segments:
-            if keys + len(segment.path) > room:
-                pieces.append([])
-                keys = 0
-            pieces[-1].append(segment)
-            keys += len(segment.path)
-        return list(pieces)
-
-    def forward(self, piece: Piece, scoring: Scoring, *inputs: Tensor) -> tuple[Tensor, ...]:
-        q, k, v = inputs
-        out, *rest, _ = torch.ops.aten._flash_attention_forward(
-            q, k, _widen(v, q), return_debug_mask=False, **self._arguments(piece, scoring)
-        )
-        return out[..., : v.shape[-1]], *rest
-
-    def backward(self, piece: Piece, scoring: Scoring, grad: Tensor, *saved: Tensor) -> tuple[Tensor, ...]:
-        q, k, v, out, logsumexp, rng_state, unused = saved
-        tensors = _widen(grad, q), q, k, _widen(v, q), _widen(out, q), logsumexp
-        grad_q, grad_k, grad_v = torch.ops.aten._flash_attention_backward(
-            *tensors, rng_state=rng_state, unused=unused, **self._arguments(piece, scoring)
-        )
-        return grad_q, grad_k, grad_v[..., : v.shape[-1]]
-
-    def _arguments(self, piece: Piece, scoring: Scoring) -> dict[str, Any]:
-        return {
-            "cum_seq_q": piece.query_bounds,
-            "cum_seq_k": piece.key_bounds,
-            "max_q": piece.most_queries,
-            "max_k": piece.most_keys,
-            "dropout_p": 0.0,
-            "is_causal": True,
-            "scale": scoring.scale,
-            "window_size_left": -1 if scoring.window is None else scoring.window - 1,
-            "window_size_right": 0,
-        }
-
-
-def _widen(values: Tensor, like: Tensor) -> Tensor:
+def widen(values: Tensor, like: Tensor) -> Tensor:
     """Flash attention takes one width for all, and latent attention's values are narrower than its keys."""
     missing = like.shape[-1] - values.shape[-1]
     return F.pad(values, (0, missing)) if missing else values
@@ -76,25 +27,22 @@ class HostFlash:
     Its own causal mask is aligned top-left, so each tile of a segment's queries comes with a mask.
     """
 
-    def split(self, segments: Sequence[Segment]) -> list[Sequence[Segment]]:
-        return [[segment] for segment in segments]
-
-    def forward(self, piece: Piece, scoring: Scoring, *inputs: Tensor) -> tuple[Tensor, ...]:
+    def forward(self, scoring: Scoring, *inputs: Tensor) -> tuple[Tensor, ...]:
         q, k, v = self._by_head(*inputs)
         parts = [
             torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
                 q[:, :, rows], k[:, :, columns], v[:, :, columns], attn_mask=mask, scale=scoring.scale
             )
-            for rows, columns, mask in self._tiles(piece, scoring.window)
+            for rows, columns, mask in self._tiles(q.shape[2], k.shape[2], scoring.window)
         ]
         out, logsumexp = (torch.cat(each, 2) for each in zip(*parts, strict=True))
         return out[0, ..., : inputs[2].shape[-1]].transpose(0, 1), logsumexp
 
-    def backward(self, piece: Piece, scoring: Scoring, grad: Tensor, *saved: Tensor) -> tuple[Tensor, ...]:
+    def backward(self, scoring: Scoring, grad: Tensor, *saved: Tensor) -> tuple[Tensor, ...]:
         (*inputs, logsumexp), (groups, width) = saved, saved[2].shape[1:]
         q, k, v, out, grad = self._by_head(*inputs, grad)
         grad_q, grad_k, grad_v = torch.empty_like(q), torch.zeros_like(k), torch.zeros_like(v)
-        for rows, columns, mask in self._tiles(piece, scoring.window):
+        for rows, columns, mask in self._tiles(q.shape[2], k.shape[2], scoring.window):
             given = grad[:, :, rows], q[:, :, rows], k[:, :, columns], v[:, :, columns], out[:, :, rows]
             grad_q[:, :, rows], of_k, of_v = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
                 *given, logsumexp[:, :, rows], 0.0, False, attn_mask=mask, scale=scoring.scale
@@ -108,13 +56,13 @@ class HostFlash:
         """As [1, heads, tokens, width]. Keys and values are repeated, since threads share out their heads."""
         heads = q.shape[1]
         whole = (x if x.shape[1] == heads else x.repeat_interleave(heads // x.shape[1], 1) for x in (q, *others))
-        return [_widen(x, q).float().contiguous().transpose(0, 1)[None] for x in whole]
+        return [widen(x, q).float().contiguous().transpose(0, 1)[None] for x in whole]
 
-    def _tiles(self, piece: Piece, window: int | None) -> Iterator[tuple[slice, slice, Tensor]]:
+    def _tiles(self, queries: int, keys: int, window: int | None) -> Iterator[tuple[slice, slice, Tensor]]:
         """Queries, the keys that any of them can see, and what to add to their scores."""
-        shared = piece.most_keys - piece.most_queries
-        for start in range(shared, piece.most_keys, HOST_TILE):
-            stop = min(start + HOST_TILE, piece.most_keys)
+        shared = keys - queries
+        for start in range(shared, keys, HOST_TILE):
+            stop = min(start + HOST_TILE, keys)
             first = 0 if window is None else max(0, start - window + 1)
             mask = torch.full((stop - start, stop - first), -torch.inf, dtype=torch.float32).triu_(start - first + 1)
             if window is not None:
@@ -125,10 +73,7 @@ class HostFlash:
 class Tiled:
     """Matrix products in fp32, on any device, over a tile of one segment's queries at a time."""
 
-    def split(self, segments: Sequence[Segment]) -> list[Sequence[Segment]]:
-        return [[segment] for segment in segments]
-
-    def forward(self, piece: Piece, scoring: Scoring, *inputs: Tensor) -> tuple[Tensor, ...]:
+    def forward(self, scoring: Scoring, *inputs: Tensor) -> tuple[Tensor, ...]:
         q, k, v, *sinks = inputs
         groups, tokens = k.shape[1], len(q)
         queries, keys, values = _by_group(q, groups) * scoring.scale, _by_group(k, groups), _by_group(v, groups)
@@ -137,7 +82,7 @@ class Tiled:
             out[:, rows] = weights @ values[:, columns]
         return (_by_token(out, tokens).to(q.dtype),)
 
-    def backward(self, piece: Piece, scoring: Scoring, grad: Tensor, *saved: Tensor) -> tuple[Tensor, ...]:
+    def backward(self, scoring: Scoring, grad: Tensor, *saved: Tensor) -> tuple[Tensor, ...]:
         q, k, v, *sinks, _ = saved
         groups, tokens = k.shape[1], len(q)
         grad, queries, keys, values = (_by_group(tensor, groups) for tensor in (grad, q, k, v))

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from megalign.bridge.adapters import Adapters, all_shapes, learns
+from megalign.bridge.attention_choice import AttentionChoice, choose_attention
 from megalign.bridge.checkpoint import Checkpoint
 from megalign.bridge.layout import check_layout
 from megalign.bridge.settings import Kernels, Lora, Parallel
@@ -38,7 +39,11 @@ class Blueprint:
 
     @cached_property
     def kernel_choice(self) -> KernelChoice:
-        return choose_kernels(self.precision, **dict(self.kernels))
+        return choose_kernels(self.precision, **self.kernels.model_dump(exclude={"attention"}))
+
+    @cached_property
+    def attention(self) -> AttentionChoice:
+        return choose_attention(self.kernels.attention, self.checkpoint.architecture, self.precision, self.parallel.cp)
 
     @cached_property
     def trained(self) -> dict[str, tuple[int, ...]]:
@@ -57,7 +62,7 @@ class Blueprint:
     def checked(self) -> Self:
         """With `precision` resolved, once the layout is known to fit the model and the kernels to be here."""
         check_layout(self.checkpoint.architecture, self.parallel, self.adapters, self.beside_experts)
-        _ = self.kernel_choice
+        _ = self.kernel_choice, self.attention
         return replace(self, precision=resolve_precision(self.precision))
 
     def with_weights(self) -> Self:

@@ -1,16 +1,15 @@
 """The small modules that we supply to a Megatron layer: core attention, norms, and the embedding's last touches."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 import megalign.platform.adapt  # noqa: F401
 from megalign.bridge.architecture import Architecture, Layer
-from megalign.bridge.attention import Scoring, TreeAttention
-from megalign.bridge.norm import HostNorm
+from megalign.bridge.attention import Scoring
+from megalign.bridge.norm import HostNorm, fused_rms_norm
 from megalign.bridge.plan import Plan
 from megalign.platform.device import device
 
@@ -40,15 +39,20 @@ class CoreAttention(nn.Module):
             self.sinks = nn.Parameter(torch.empty(model.heads, device=device(), dtype=config.params_dtype))
             vars(self.sinks)["sum_gradients_across_tp_domain"] = True
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, mask: None, *, packed_seq_params: Plan, **_: Any) -> Tensor:
-        """Takes [tokens, 1, heads, width] and gives [tokens, 1, heads x width]."""
-        plan, group = packed_seq_params, parallel_state.get_context_parallel_group()
-        q, k = plan.rotate(q.squeeze(1), self.rope), plan.rotate(k.squeeze(1), self.rope)
-        # A view of the values would keep the whole fused projection alive until the backward pass.
-        v = v.squeeze(1).contiguous()
+    def forward(
+        self, q: Tensor, k: Tensor, v: Tensor, mask: None, *, packed_seq_params: Plan, rotated: bool = False, **_: Any
+    ) -> Tensor:
+        """Take [tokens, 1, heads, width], and return [tokens, 1, heads x width].
+
+        With `rotated`, the inputs are contiguous [tokens, heads, width], and RoPE has been applied.
+        """
+        plan = packed_seq_params
+        if not rotated:
+            q, k = plan.rotate(q.squeeze(1), self.rope), plan.rotate(k.squeeze(1), self.rope)
+            # A view of the values would keep the whole fused projection alive until the backward pass.
+            v = v.squeeze(1).contiguous()
         sinks = None if self.sinks is None else own_part(self.sinks)
-        out = TreeAttention.apply(q, k, v, sinks, plan.kernel, plan.pieces, self.scoring, group)
-        return out.flatten(1).unsqueeze(1)
+        return plan.attend(q, k, v, sinks, self.scoring).flatten(1).unsqueeze(1)
 
 
 class Norm(nn.RMSNorm):
@@ -66,7 +70,7 @@ class Norm(nn.RMSNorm):
 class OffsetNorm(Norm):
     def forward(self, x: Tensor) -> Tensor:
         """In fp32, as Gemma has it: in bf16, adding 1 would round most of a weight away."""
-        return F.rms_norm(x.float(), self.normalized_shape, 1 + self.weight.float(), self.eps).to(x.dtype)
+        return fused_rms_norm(x, self.weight, cast(float, self.eps), True)
 
 
 class AllHeadsNorm(Norm):

@@ -18,12 +18,13 @@ from megalign.bridge.settings import Parallel
 from megalign.bridge.spec import block_spec, config_fields
 from megalign.bridge.weights import Weights
 from megalign.errors import UserError
-from megalign.platform import ranks
+from megalign.platform import gemms, ranks
 from megalign.platform.device import device, dtype_of
 
 from megatron.bridge.models.gpt_provider import GPTModelProvider
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.process_groups_config import ProcessGroupCollection
+from megatron.core.transformer.moe.moe_layer import MoELayer
 
 
 class Model:
@@ -33,6 +34,7 @@ class Model:
         """A `hollow` model's parameters have shapes, but no memory."""
         self.checkpoint, self.adapters, self.start = blueprint.checkpoint, blueprint.adapters, blueprint.start
         _join(blueprint.parallel)
+        gemms.choose_weight_gradient_kernel(blueprint.kernel_choice.apex)
         self.config = _provider(blueprint, hollow)
         stages = range(blueprint.parallel.vpp) if blueprint.parallel.vpp > 1 else [None]
         with warnings.catch_warnings(action="ignore"), torch.device("meta") if hollow else nullcontext():
@@ -85,6 +87,9 @@ class Model:
             # No expert is split. Without this, its output is a view, to which Megatron fails to add a bias in place.
             if isinstance(module, tensor_parallel.RowParallelLinear) and module.is_expert:
                 module.explicit_expert_comm = True
+            # Tokens from a single rank are already sorted by expert. Told of one expert, the dispatcher skips its sort.
+            if isinstance(module, MoELayer) and self.config.expert_model_parallel_size == 1:
+                module.token_dispatcher.num_local_experts = 1
 
 
 def _provider(blueprint: Blueprint, hollow: bool) -> Any:
@@ -120,8 +125,8 @@ def _provider(blueprint: Blueprint, hollow: bool) -> Any:
         "use_cpu_initialization": hollow,
         "transformer_impl": "transformer_engine" if blueprint.kernel_choice.transformer_engine else "local",
         "transformer_layer_spec": spec,
-        "gradient_accumulation_fusion": blueprint.kernel_choice.apex,
-        "moe_grouped_gemm": blueprint.kernel_choice.transformer_engine,
+        "gradient_accumulation_fusion": blueprint.kernel_choice.gradient_accumulation_fusion,
+        "moe_grouped_gemm": blueprint.kernel_choice.transformer_engine or blueprint.kernel_choice.grouped_gemm,
         "persist_layer_norm": False,
         "moe_token_dispatcher_type": "alltoall",
         # With this, and a token count of 0 from each microbatch, Megatron sums gradients and scales nothing.

@@ -18,7 +18,7 @@ OURS, THEIRS = "decoder.layers.*.", "model.layers.*."
 LATENT = ("q_proj", "q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj")
 MLPS = {"mlp": "mlp"} | {f"mlp.shared_{name}": "mlp.shared_experts" for name in ("experts", "expert", "mlp")}
 EXPERTS = [("mlp", "gate_proj", "up_proj", "down_proj"), ("block_sparse_moe", "w1", "w3", "w2")]
-# Megatron has a module for each expert, and Transformer Engine one for all.
+# Megatron has a module for each expert. Grouped GEMMs have one for all.
 EXPERT_PARAMETERS = ("mlp.experts.local_experts.*.{}.{}", "mlp.experts.{}.{}*")
 
 WHOLE_ON_EVERY_RANK = {

@@ -1,7 +1,7 @@
 """All that the layers need to know of a microbatch, and the part of it that this rank computes."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,17 +12,23 @@ from torch import Tensor
 
 import megalign.platform.adapt  # noqa: F401
 from megalign.bridge.architecture import Architecture, Rope
-from megalign.bridge.attention import Kernel, Piece
-from megalign.bridge.attention_kernels import Flash, HostFlash, Tiled
+from megalign.bridge.attention import Piece, Scoring, TreeAttention, with_all_keys
+from megalign.bridge.attention_choice import AttentionChoice
+from megalign.bridge.attention_kernels import HostFlash, Tiled
 from megalign.bridge.context import BLOCKS, deal_tokens, own_segments, positions_of
+from megalign.bridge.flex_attention import BLOCK, tree_attention, tree_masks
 from megalign.bridge.segments import Segment
-from megalign.platform.device import device, has_flash_attention, on_device
+from megalign.bridge.varlen_attention import VarlenAttention
+from megalign.platform.device import device, on_device
 from megalign.platform.fusion import fused
 
 from megatron.core import parallel_state
 from megatron.core.packed_seq_params import PackedSeqParams
 
 FP8_ROWS = 16
+
+Attend = Callable[[Tensor, Tensor, Tensor, Any, Scoring], Tensor]
+"""The attention of one microbatch, as a function of a layer's queries, keys, values, sinks and scoring."""
 
 
 @dataclass
@@ -41,8 +47,7 @@ class Plan(PackedSeqParams):
 
     places: NDArray[np.int64] = field(repr=False)
     """Where this rank's tokens lie in the microbatch."""
-    kernel: Kernel
-    pieces: list[Piece]
+    attend: Attend = field(repr=False)
     turns: dict[Rope, tuple[Tensor, Tensor]] = field(repr=False)
     balance: Balance | None
     uses: Tensor | None = field(repr=False)
@@ -52,11 +57,11 @@ class Plan(PackedSeqParams):
         """RoPE on [tokens, heads, width]. It may reorder channels, which the product of a query and a key ignores."""
         if rope is None:
             return heads.contiguous()
-        return turned(heads, *self.turns[rope], rope.interleaved)
+        return apply_rope(heads, *self.turns[rope], rope.interleaved)
 
 
-@fused
-def turned(heads: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
+def rope_formula(heads: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
+    """`heads` is [tokens, heads, width]. `cos` and `sin` are [tokens, 1, rotated channels]."""
     width = cos.shape[-1]
     part = heads if width == heads.shape[-1] else heads[..., :width]
     if interleaved:
@@ -65,42 +70,49 @@ def turned(heads: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor
     return part if width == heads.shape[-1] else torch.cat([part, heads[..., width:]], -1)
 
 
-def _kernel(model: Architecture, dtype: torch.dtype) -> Kernel:
-    if model.sinks or model.attention_cap is not None or model.value_width > model.head_width:
-        return Tiled()
-    if device().type == "cpu":
-        return HostFlash()
-    return Flash() if has_flash_attention(dtype, model.head_width) else Tiled()
+apply_rope = fused(rope_formula)
 
 
 class Planner:
     """Makes the plans of one model."""
 
-    def __init__(self, model: Architecture, config: Any) -> None:
-        self.dtype = config.params_dtype
-        self.kernel = _kernel(model, self.dtype)
+    def __init__(self, model: Architecture, config: Any, attention: AttentionChoice) -> None:
+        self.dtype, self.attention = config.params_dtype, attention
+        self.windows = {layer.window for layer in model.layers}
         # Megatron's RoPE ignores position ids, and knows fewer scalings.
         ropes = {layer.rope for layer in model.layers if layer.rope}
         self.frequencies = {rope: torch.tensor(rope.frequencies, device=device()) for rope in ropes}
         self.cp, self.tp = parallel_state.get_context_parallel_group(), parallel_state.get_tensor_model_parallel_group()
         # Bridge's LoRA needs a multiple of tp even without sequence parallelism.
         each = self.tp.size() * (FP8_ROWS if config.fp8 else 1)
+        each = math.lcm(each, BLOCK) if attention.tree == "flex" else each
         self.multiple = self.cp.size() * math.lcm(each, BLOCKS) if self.cp.size() > 1 else each
         """A microbatch's length has to be one of this."""
 
     def __call__(self, segments: Sequence[Segment], uses: NDArray[np.int64], balance: Balance | None) -> Plan:
         dealt = deal_tokens(segments, self.cp.size())
-        places, segments = dealt[self.cp.rank()], own_segments(segments, dealt, self.cp.rank())
-        positions = on_device(positions_of(segments))
+        places = dealt[self.cp.rank()]
+        positions = on_device(positions_of(segments)[places])
         routed = uses[places].reshape(self.tp.size(), -1)[self.tp.rank()]
         return Plan(
             places=places,
-            kernel=self.kernel,
-            pieces=[Piece.of(part) for part in self.kernel.split(segments)],
+            attend=self._attention(segments, dealt),
             turns={rope: self._turns(rope, positions) for rope in self.frequencies},
             balance=balance,
             uses=on_device(routed).float() if balance else None,
         )
+
+    def _attention(self, segments: Sequence[Segment], dealt: NDArray[np.int64]) -> Attend:
+        if self.attention.unshared and not any(segment.shared for segment in segments):
+            return VarlenAttention(self.attention.unshared, segments)
+        if self.attention.tree == "flex":
+            masks = tree_masks(segments, dealt, self.cp.rank(), self.windows)
+            return lambda q, k, v, sinks, scoring: with_all_keys(
+                lambda k, v: tree_attention(q, k, v, sinks, masks[scoring.window], scoring), k, v, self.cp
+            )
+        kernel = HostFlash() if self.attention.tree == "cpu" else Tiled()
+        pieces = [Piece.of(segment) for segment in own_segments(segments, dealt, self.cp.rank())]
+        return lambda q, k, v, sinks, scoring: TreeAttention.apply(q, k, v, sinks, kernel, pieces, scoring, self.cp)
 
     def _turns(self, rope: Rope, positions: Tensor) -> tuple[Tensor, Tensor]:
         angles = positions[:, None, None].float() * self.frequencies[rope]

@@ -9,9 +9,27 @@ from torch import Tensor, nn
 import megalign.platform.adapt  # noqa: F401
 from megalign.bridge.architecture import Experts
 from megalign.bridge.plan import Plan
+from megalign.platform.fusion import fused
 
 from megatron.core.transformer.moe.moe_utils import MoEAuxLossAutoScaler
 from megatron.core.transformer.moe.router import TopKRouter
+
+
+@fused
+def route(logits: Tensor, choice_bias: Tensor | None, experts: Experts) -> tuple[Tensor, Tensor, Tensor]:
+    """From [tokens, 1, experts] logits, compute each expert's score, its weight, and whether it was chosen."""
+    logits = logits.flatten(0, 1)
+    scores = logits.sigmoid() if experts.sigmoid else logits.softmax(-1)
+    ranking = scores.detach() if choice_bias is None else scores.detach() + choice_bias
+    if experts.groups > 1:
+        grouped = ranking.unflatten(-1, (experts.groups, -1))
+        kept = _top(grouped.topk(2).values.sum(-1), experts.active_groups)
+        ranking = grouped.where(kept[..., None], -torch.inf).flatten(1)
+    chosen = _top(ranking, experts.active)
+    weights = scores * chosen
+    if experts.normalise:
+        weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
+    return scores, weights * experts.scale, chosen
 
 
 class Router(TopKRouter):
@@ -26,26 +44,12 @@ class Router(TopKRouter):
 
     def forward(self, hidden: Tensor, *_: Any, packed_seq_params: Plan, **__: Any) -> tuple[Tensor, Tensor]:
         """Each expert's weight for each token, and whether it was chosen: both [tokens, experts]."""
-        logits = self.gating(hidden).flatten(0, 1)
-        scores = logits.sigmoid() if self.experts.sigmoid else logits.softmax(-1)
-        chosen = self._choose(scores.detach())
-        weights = scores * chosen
-        if self.experts.normalise:
-            weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
-        weights = weights * self.experts.scale
+        choice_bias = None if self.choice_bias is None else self.choice_bias.flatten()
+        scores, weights, chosen = route(self.gating(hidden), choice_bias, self.experts)
         # A recomputed layer has gradients only the second time, so either way this counts once.
         if packed_seq_params.balance and torch.is_grad_enabled():
             weights = MoEAuxLossAutoScaler.apply(weights, self._imbalance(scores, chosen, packed_seq_params))
         return weights, chosen
-
-    def _choose(self, scores: Tensor) -> Tensor:
-        if self.choice_bias is not None:
-            scores = scores + self.choice_bias
-        if self.experts.groups > 1:
-            grouped = scores.unflatten(-1, (self.experts.groups, -1))
-            kept = _top(grouped.topk(2).values.sum(-1), self.experts.active_groups)
-            scores = grouped.where(kept[..., None], -torch.inf).flatten(1)
-        return _top(scores, self.experts.active)
 
     def _imbalance(self, scores: Tensor, chosen: Tensor, plan: Plan) -> Tensor:
         """This rank's share of the Switch Transformer's loss, with the load taken over the whole microbatch."""

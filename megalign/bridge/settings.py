@@ -95,16 +95,26 @@ class Scoring(Settings):
 
 
 class Kernels(Settings):
+    attention: Literal["auto", "cudnn", "flash", "flex", "tiled"] = "auto"
+    """The attention kernel on a GPU. `flash` and `cudnn` run the microbatches that share no prefix, and leave the
+    others to `flex`, which is FlexAttention. `tiled` is plain matrix multiplications in fp32. See
+    docs/parallelism.md#attention."""
     transformer_engine: bool | Literal["auto"] = "auto"
-    """Use its linear layers, and one grouped product for a rank's experts; attention, norms and packing stay as they
-    are. `auto` is true if it is installed, except in fp32, which it would round to TF32."""
+    """Use Transformer Engine's linear layers and grouped GEMMs; attention, norms and packing stay as they are. `auto`
+    is true if it is installed, except in fp32, which it would round to TF32."""
+    grouped_gemm: bool | Literal["auto"] = "auto"
+    """Without Transformer Engine, run a rank's experts in one grouped GEMM of PyTorch's instead of one by one. `auto`
+    is true on a GPU."""
+    gradient_accumulation_fusion: bool | Literal["auto"] = "auto"
+    """Add each linear layer's weight gradient to its fp32 sum inside the GEMM. `auto` is true on a GPU."""
     apex: bool | Literal["auto"] = "auto"
-    """Add a weight's gradient to the fp32 sum inside the matrix product. `auto` is true if its
+    """Use Apex's kernel for `kernels.gradient_accumulation_fusion` instead of PyTorch's. `auto` is true if its
     `fused_weight_gradient_mlp_cuda` is installed."""
     onednn: bool | Literal["auto"] = "auto"
     """On CPU in fp32, multiply matrices with oneDNN. `auto` is true on AMD's CPUs with AVX-512, where PyTorch's default
     is slower."""
 
     def plain(self) -> "Kernels":
-        """With Megatron-Core's own linear layers."""
-        return Kernels(transformer_engine=False, apex=False, onednn=self.onednn)
+        """Return these settings with Megatron-Core's own unfused linear layers, which ModelOpt can quantise."""
+        off = ("transformer_engine", "grouped_gemm", "gradient_accumulation_fusion", "apex")
+        return self.model_copy(update=dict.fromkeys(off, False))

@@ -10,9 +10,12 @@ from torch import Tensor
 
 import megalign.platform.adapt  # noqa: F401
 from megalign.bridge.architecture import Architecture, Layer
+from megalign.bridge.experts import GroupedExperts
+from megalign.bridge.fused_attention import FusedSelfAttention
 from megalign.bridge.latent import LatentAttention
 from megalign.bridge.layers import AllHeadsNorm, CoreAttention, Norm, NormThenAdd, OffsetNorm
 from megalign.bridge.router import Router
+from megalign.platform.device import CUDA
 
 from megatron.core.extensions.transformer_engine_spec_provider import TESpecProvider
 from megatron.core.fusions.fused_bias_dropout import get_bias_dropout_add
@@ -85,7 +88,7 @@ def block_spec(model: Architecture, layers: range, config: Any) -> TransformerBl
             self_attention=_attention(model, layer, backend, norm),
             self_attn_bda=add,
             pre_mlp_layernorm=norm if model.pre_norms else IdentityOp,
-            mlp=_mlp(model, layer, backend),
+            mlp=_mlp(model, layer, backend, config),
             mlp_bda=add,
         )
         return ModuleSpec(module=TransformerLayer, submodules=modules)
@@ -106,12 +109,17 @@ def _attention(model: Architecture, layer: Layer, backend: Any, norm: type[Norm]
         q_layernorm=norms[0],
         k_layernorm=norms[1],
     )
-    return ModuleSpec(module=SelfAttention, params={"attn_mask_type": AttnMaskType.causal}, submodules=modules)
+    # A norm over all heads has a collective inside, so it stays a module of its own.
+    kind = FusedSelfAttention if CUDA and model.qk_norm != "all heads" else SelfAttention
+    return ModuleSpec(module=kind, params={"attn_mask_type": AttnMaskType.causal}, submodules=modules)
 
 
-def _mlp(model: Architecture, layer: Layer, backend: Any) -> Any:
+def _mlp(model: Architecture, layer: Layer, backend: Any, config: Any) -> Any:
     if not (layer.sparse and model.experts):
         linears = MLPSubmodules(linear_fc1=backend.column_parallel_linear(), linear_fc2=backend.row_parallel_linear())
         return partial(MLP.as_mlp_submodule, submodules=linears)
     moe = get_moe_module_spec_for_backend(backend, model.experts.count)
-    return partial(moe, submodules=replace(moe.keywords["submodules"], router=partial(Router, model.experts)))
+    modules = replace(moe.keywords["submodules"], router=partial(Router, model.experts))
+    if config.moe_grouped_gemm and config.transformer_impl == "local" and model.groups_experts:
+        modules = replace(modules, experts=GroupedExperts)
+    return partial(moe, submodules=modules)

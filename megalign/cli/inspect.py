@@ -84,13 +84,18 @@ def _sharing(dataset: "Dataset", run: "Run") -> str:
     """By packing the first steps as one replica would."""
     from megalign.data.sample import samples_of
     from megalign.engine.packing import Packer
+    from megalign.engine.sizing import GPU_TOKENS, SIZES
     from megalign.engine.tree import build_tree
 
     order, share = dataset.order(run.train.batch_size, run.data.shuffle, run.seed), run.train.share_prefixes
     steps, tokens, scored, computed = min(MEASURED_STEPS, order.steps_per_epoch), 0, 0, 0
+    # The device that will train is unknown here, so `auto` is taken to have room for any shared prefix.
+    tokens_key, limit_key = run.train.microbatch_tokens, run.train.max_microbatch_tokens
+    budget = GPU_TOKENS if tokens_key == "auto" else tokens_key
+    packer = Packer(budget, share, limit=limit_key if limit_key != "auto" else SIZES[-1] if tokens_key == "auto" else 0)
     for step in range(1, steps + 1):
         groups = [dataset[index] for index in order.batch(step)]
-        for indices in Packer(run.train.microbatch_tokens, share).deal(groups)[0]:
+        for indices in packer.deal(groups)[0]:
             samples = samples_of([groups[index] for index in indices])
             tokens += sum(len(sample.tokens) for sample in samples)
             scored += sum(sample.scored for sample in samples)

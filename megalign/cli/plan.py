@@ -7,11 +7,24 @@ from megalign.cli.arguments import Overrides, Source
 from megalign.errors import MegalignError, UserError
 
 if TYPE_CHECKING:
-    from megalign.training.cost import Cost
+    from megalign.engine.cost import Cost
+    from megalign.training.plan import Search
 
 GIB = 2**30
 MOST_GPUS = 2**17
-HEADINGS = ["settings", "weights", "gradients", "optimizer", "activations", "total", "bubble", "traffic"]
+HEADINGS = [
+    "settings",
+    "weights",
+    "gradients",
+    "optimizer",
+    "activations",
+    "total",
+    "host",
+    "microbatch",
+    "bubble",
+    "seconds",
+    "traffic",
+]
 
 
 def plan(
@@ -20,6 +33,7 @@ def plan(
     overrides: Overrides = None,
     memory: Annotated[float, typer.Option(help="GiB in each GPU.")] = 80,
     gpus_per_node: Annotated[int, typer.Option(min=1, help="GPUs with a fast link between them.")] = 8,
+    host_memory: Annotated[float, typer.Option(help="GiB of host memory in each node.")] = 2048,
     top: Annotated[int, typer.Option(min=1, help="Layouts to show.")] = 5,
 ) -> None:
     """List the layouts that fit, best first. Needs only the model's config. Exits 1 if none does."""
@@ -28,34 +42,49 @@ def plan(
     run = load_run(source, overrides or [], needs_data=False)
     if not 0 < memory < 1e6:
         raise UserError(f"--memory is a GPU's memory in GiB, such as 80, not {memory}")
+    if not 0 < host_memory < 1e6:
+        raise UserError(f"--host-memory is a node's memory in GiB, such as 1024, not {host_memory}")
 
     from megalign.bridge.checkpoint import Checkpoint
-    from megalign.training.plan import USABLE, Cluster, Search
+    from megalign.engine.sizing import USABLE
+    from megalign.training.plan import Cluster, Search
 
     model = replace(Checkpoint.open(run.model, scalar=bool(run.wants.scoring)), scoring=run.wants.scoring)
     teacher = Checkpoint.open(run.wants.teacher).architecture if run.wants.teacher else None
-    search = Search(run, model.architecture, Cluster(gpus, memory * GIB, gpus_per_node), teacher)
+    critic = None
+    if run.critic and not run.critic.url:
+        whole = Checkpoint.open(run.critic.model or run.model, scalar=True)
+        critic = (whole.cut(run.critic.layers) if run.critic.layers else whole).architecture
+    cluster = Cluster(gpus, memory * GIB, gpus_per_node, host_memory * GIB)
+    search = Search(run, model.architecture, cluster, teacher, critic)
     costs = search.costs()
     precision = "bf16" if run.precision == "auto" else run.precision
     print(f"{run.method} of {run.model} in {precision} on {gpus} GPUs of {memory:g} GiB, {USABLE:.0%} of it usable")
     print(f"a step is {run.train.batch_size} rows of {search.row_tokens:,} tokens (train.batch_size, data.max_length)")
     fitting = search.fitting(costs, top)
-    rows = [HEADINGS, *map(row, fitting or [min(costs, key=lambda cost: cost.fullest.total)])]
+    smallest = min(costs, key=lambda cost: cost.fullest.total)
+    rows = [HEADINGS, *(row(search, cost) for cost in fitting or [smallest])]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for first, *figures, last in rows:
         print(first.ljust(widths[0]), *map(str.rjust, figures, widths[1:]), last, sep="  ")
-    print("These are estimates: GiB on the fullest rank, and GiB that a rank sends in a step.")
+    print(
+        "These are estimates: GiB on the fullest GPU and in a node's host memory, the tokens in a microbatch, the "
+        "seconds of a step on H100s, and the GiB that a rank sends in a step."
+    )
     if not fitting:
         raise MegalignError(
-            "no layout fits, and the one above is the smallest: try more GPUs, shorter rows or lora.rank"
+            "no layout fits, and the one above is the smallest: try more GPUs, shorter rows or lora.rank, and check "
+            "--host-memory"
         )
 
 
-def row(cost: "Cost") -> list[str]:
+def row(search: "Search", cost: "Cost") -> list[str]:
     sizes = {key: getattr(cost.parallel, key) for key in ("tp", "pp", "vpp", "cp", "ep", "dp")}
     settings = [f"parallel.{key}={size}" for key, size in sizes.items() if size > 1 or key == "dp"]
     settings += ["train.recompute=true"] * cost.recompute + ["optim.offload=true"] * cost.offload
     memory = cost.fullest
     parts = memory.weights, memory.gradients, memory.optimizer, memory.activations, memory.total
     traffic = ", ".join(f"{kind} {size / GIB:,.1f}" for kind, size in cost.traffic.items() if size)
-    return [" ".join(settings), *(f"{part / GIB:.1f}" for part in parts), f"{cost.bubble:.0%}", traffic or "none"]
+    sizes_in_gib = [f"{part / GIB:.1f}" for part in (*parts, search.host_memory(cost))]
+    timing = [f"{cost.tokens:,}", f"{cost.bubble:.0%}", f"{search.seconds(cost):.1f}"]
+    return [" ".join(settings), *sizes_in_gib, *timing, traffic or "none"]

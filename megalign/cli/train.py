@@ -16,7 +16,7 @@ def train(source: Source, overrides: Overrides = None) -> None:
     run = load_run(source, overrides or [])
     require_bridge()
     # One of a launcher's ranks cannot leave alone: it has to go on until it can tell the others.
-    with signals.listening() if "RANK" in os.environ else signals.listening(_leave):
+    with signals.listening() if {"RANK", "WORLD_SIZE"} <= os.environ.keys() else signals.listening(_leave):
         from megalign.training import start
 
         start.train(run, started)

@@ -32,7 +32,7 @@ def check(allocation: Allocation, waits: bool, fetch: bool) -> bool:
     """
     run, folder, models = allocation.run, RunFolder(allocation.run), models_of(allocation)
     gpus = run.slurm.gpus_per_node > 0
-    check_wishes(run.precision, run.kernels.transformer_engine, run.kernels.apex, gpus)
+    check_wishes(run.precision, run.kernels.transformer_engine, run.kernels.apex, run.kernels.attention, gpus)
     _check_packages(allocation)
     awaited = {name for name in models.values() if waits and _is_yet_to_come(name)}
     on_the_hub = {key: name for key, name in models.items() if name not in awaited and not _is_folder(name)}

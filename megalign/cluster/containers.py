@@ -12,7 +12,10 @@ from megalign.errors import UserError
 
 def cache_variables() -> dict[str, str]:
     """A container may have another home, and has to find what the login node has fetched."""
-    return {"HF_HOME": constants.HF_HOME, "HF_HUB_CACHE": constants.HF_HUB_CACHE}
+    variables = {"HF_HOME": constants.HF_HOME, "HF_HUB_CACHE": constants.HF_HUB_CACHE}
+    if datasets := os.environ.get("HF_DATASETS_CACHE"):
+        variables["HF_DATASETS_CACHE"] = str(Path(datasets).expanduser().absolute())
+    return variables
 
 
 def container_words(allocation: Allocation, image: str | None) -> list[str]:

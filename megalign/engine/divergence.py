@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megalign.engine.head import Softmax, carry_back, over_ranks, product_chunks
+from megalign.engine.head import Softmax, carry_back, no_vocabulary, over_chunks, over_ranks, product_chunks
+from megalign.platform.fusion import fused
 
 
 @dataclass(frozen=True)
@@ -22,46 +23,62 @@ class Lesson:
     """Whether the mean is over the student's distribution."""
 
 
-def _both(hidden: Tensor, weight: Tensor, rows: int, softmax: Softmax, lesson: Lesson) -> Iterator[tuple[Any, ...]]:
+def _both(hidden: Tensor, weight: Tensor, rows: int, lesson: Lesson) -> Iterator[tuple[slice, Tensor, Tensor]]:
     theirs = product_chunks(lesson.hidden, lesson.weight, rows)
     for (span, student), (_, teacher) in zip(product_chunks(hidden, weight, rows), theirs, strict=True):
-        yield span, softmax.logits(student), lesson.softmax.logits(teacher)
+        yield span, student, teacher
 
 
 def _joined(parts: Tensor) -> Tensor:
-    """`parts` is [parts of the vocabulary, 3, ...]: two log-normalisers, and the logits' mean gap under the first."""
-    first, second, gaps = parts.unbind(1)
-    return torch.stack([first.logsumexp(0), second.logsumexp(0), (first.softmax(0) * gaps).sum(0)])
+    """`parts` is [parts of the vocabulary, predictions, 3]: two log-normalisers, and the logits' mean difference under
+    the first distribution."""
+    first, second, gaps = parts.unbind(-1)
+    return torch.stack([first.logsumexp(0), second.logsumexp(0), (first.softmax(0) * gaps).sum(0)], -1)
+
+
+@fused
+def kl_statistics(student: Tensor, teacher: Tensor, softmaxes: tuple[Softmax, Softmax], reverse: bool) -> Tensor:
+    """Return one part for `_joined`, from both models' [predictions, chunk] products."""
+    student, teacher = softmaxes[0].logits(student), softmaxes[1].logits(teacher)
+    first, second = (student, teacher) if reverse else (teacher, student)
+    normaliser = first.logsumexp(-1, keepdim=True)
+    gap = (first - normaliser).exp_().mul_(first - second).sum(-1, keepdim=True)
+    return torch.cat([normaliser, second.logsumexp(-1, keepdim=True), gap], -1)
+
+
+@fused
+def kl_gradient(
+    student: Tensor, teacher: Tensor, grads: Tensor, found: Tensor, softmaxes: tuple[Softmax, Softmax], reverse: bool
+) -> Tensor:
+    """Return the gradient of the student's products. `grads` is [predictions, 1]; `found` covers the vocabulary."""
+    dtype, (first, second, gap) = student.dtype, found.split(1, -1)
+    student, teacher = softmaxes[0].logits(student), softmaxes[1].logits(teacher)
+    if reverse:
+        pull = (student - first).exp_().mul_(student - teacher - gap)
+    else:
+        pull = (student - second).exp_().sub_((teacher - first).exp_())
+    return pull.mul_(grads).mul_(softmaxes[0].slope(student)).to(dtype)
 
 
 class Divergence(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, lesson: Lesson, softmax: Softmax, group: Any) -> Tensor:
         """Gives [predictions]. `hidden` is [predictions, width], and `weight` is this rank's rows."""
-        rows = min(len(weight), softmax.vocabulary - group.rank() * len(weight))
-        found = hidden.new_zeros((3, len(hidden), 1), dtype=torch.float32)
-        found[:2] = -torch.inf
-        for _, student, teacher in _both(hidden, weight, rows, softmax, lesson):
-            first, second = (student, teacher) if lesson.reverse else (teacher, student)
-            gap = (first.softmax(-1) * (first - second)).sum(-1, keepdim=True)
-            part = [first.logsumexp(-1, keepdim=True), second.logsumexp(-1, keepdim=True), gap]
-            found = _joined(torch.stack([found, torch.stack(part)]))
-        found = over_ranks(found, _joined, group)
-        ctx.save_for_backward(hidden, weight, found)
-        ctx.rows, ctx.softmax, ctx.lesson = rows, softmax, lesson
-        return (found[2] - found[0] + found[1]).squeeze(-1)
+        rows, softmaxes = min(len(weight), softmax.vocabulary - group.rank() * len(weight)), (softmax, lesson.softmax)
+        chunks = _both(hidden, weight, rows, lesson)
+        parts = (kl_statistics(student, teacher, softmaxes, lesson.reverse) for _, student, teacher in chunks)
+        found = over_ranks(over_chunks(parts, _joined, no_vocabulary(hidden, 2)), _joined, group)
+        ctx.save_for_backward(hidden, found)
+        ctx.weight, ctx.rows, ctx.softmaxes, ctx.lesson = weight, rows, softmaxes, lesson
+        first, second, gap = found.unbind(-1)
+        return gap - first + second
 
     @staticmethod
     def backward(ctx: Any, grads: Tensor) -> tuple[Tensor | None, ...]:
         """The gradient of `hidden` is this rank's part: the caller sums it over the group."""
-        (hidden, weight, (first, second, gap)), softmax = ctx.saved_tensors, ctx.softmax
-
-        def of_logits() -> Iterator[tuple[slice, Tensor]]:
-            for span, student, teacher in _both(hidden, weight, ctx.rows, softmax, ctx.lesson):
-                if ctx.lesson.reverse:
-                    pull = (student - first).exp_().mul_(student - teacher - gap)
-                else:
-                    pull = (student - second).exp_().sub_((teacher - first).exp_())
-                yield span, pull.mul_(grads[:, None]).mul_(softmax.slope(student))
-
-        return *carry_back(of_logits(), hidden, weight, ctx.needs_input_grad[1]), None, None, None
+        (hidden, found), grads = ctx.saved_tensors, torch.stack([grads], -1)
+        of_logits = (
+            (span, kl_gradient(student, teacher, grads, found, ctx.softmaxes, ctx.lesson.reverse))
+            for span, student, teacher in _both(hidden, ctx.weight, ctx.rows, ctx.lesson)
+        )
+        return *carry_back(of_logits, hidden, ctx.weight, ctx.needs_input_grad[1]), None, None, None

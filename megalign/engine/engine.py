@@ -4,7 +4,7 @@ import math
 import os
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -24,19 +24,29 @@ from megalign.bridge.settings import Kernels, Lora, Parallel
 from megalign.data.sample import Group, samples_of
 from megalign.engine import state
 from megalign.engine.batch import Batch, Totals
+from megalign.engine.cost import Cost, Workload
+from megalign.engine.divergence import Lesson
 from megalign.engine.head import Softmax
 from megalign.engine.loss import LossFunction, Outputs, Teacher
+from megalign.engine.offload import IdleOffload
 from megalign.engine.optimizer import Optimizer
 from megalign.engine.packing import Packer
+from megalign.engine.readout import output_names
 from megalign.engine.reference import ReferenceWeights
+from megalign.engine.results import MetricSums, OutputTable
 from megalign.engine.schedule import Question, Schedule
-from megalign.engine.settings import MICROBATCH_TOKENS, Moe, Optim, Precision
+from megalign.engine.settings import Moe, Optim, Precision, Tokens
+from megalign.engine.sizing import MicrobatchSize, choose_size
 from megalign.engine.storage import Snapshot
+from megalign.engine.tree import Tree
 from megalign.engine.work import Work
 from megalign.errors import NonFiniteError, UserError
 from megalign.platform import ranks
-from megalign.platform.device import device, seeded
+from megalign.platform.device import device, has_own_memory, seeded
 from megalign.platform.disk import is_occupied
+
+LEAST_SAVING = 0.02
+"""Where sharing saves less of a microbatch than this, flash attention gains more than FlexAttention would."""
 
 
 class Engine:
@@ -49,8 +59,10 @@ class Engine:
         *,
         optim: Optim,
         moe: Moe,
-        microbatch_tokens: int,
+        microbatch_tokens: Tokens,
         share_prefixes: bool,
+        max_microbatch_tokens: Tokens = "auto",
+        offload_when_idle: bool = False,
     ) -> None:
         model, parallel = blueprint.checkpoint.architecture, blueprint.parallel
         assert parallel.dp
@@ -58,15 +70,25 @@ class Engine:
         self._model = Model(blueprint)
         self._model.load()
         self._reference = ReferenceWeights(reference, self._model)
+        size = self._microbatch_size(microbatch_tokens, max_microbatch_tokens)
         packer = Packer(
-            microbatch_tokens, share_prefixes, model.attention_cost(), parallel.dp, parallel.pp, parallel.vpp > 1
+            budget=size.tokens,
+            limit=size.limit,
+            share=share_prefixes,
+            least_saving=LEAST_SAVING if blueprint.attention.unshared else 0.0,
+            attention_cost=model.attention_cost(),
+            ranks=parallel.dp,
+            stages=parallel.pp,
+            interleaved=parallel.vpp > 1,
         )
         self._work = Work(model, frozen=bool(blueprint.adapters))
-        self._schedule = Schedule(
-            packer, Planner(model, self._model.config), model, self._work, blueprint.kernel_choice.onednn
-        )
+        planner = Planner(model, self._model.config, blueprint.attention)
+        self._schedule = Schedule(packer, planner, model, self._work, blueprint.kernel_choice.onednn)
+        self._sum_metrics = MetricSums()
         self._has_gradients = False
         self._quantizers: Quantizers | None = None
+        self._idle = IdleOffload(self._model) if offload_when_idle and has_own_memory() else None
+        self._leave_device()
 
     @classmethod
     def from_pretrained(
@@ -77,7 +99,8 @@ class Engine:
         optim: Optim | None = None,
         precision: Precision = "auto",
         reference: str | os.PathLike[str] | None = None,
-        microbatch_tokens: int = MICROBATCH_TOKENS,
+        microbatch_tokens: Tokens = "auto",
+        max_microbatch_tokens: Tokens = "auto",
         share_prefixes: bool = True,
         recompute: bool = False,
         trust_remote_code: bool = False,
@@ -99,6 +122,7 @@ class Engine:
             optim=optim or Optim(),
             moe=moe,
             microbatch_tokens=microbatch_tokens,
+            max_microbatch_tokens=max_microbatch_tokens,
             share_prefixes=share_prefixes,
         )
 
@@ -117,26 +141,21 @@ class Engine:
         if weights not in ("current", "reference"):
             raise UserError(f"weights is 'current' or 'reference', not {weights!r}")
 
-        def finish(indices: list[int], out: Outputs) -> dict[str, Tensor]:
-            return vars(out)
+        table = OutputTable(groups, output_names(self._schedule.model, question.softmax, teacher is not None))
+
+        def finish(indices: list[int], out: Outputs) -> None:
+            if self._schedule.reports:
+                table.add(indices, out)
 
         # An overlapped gather that ended during the pass would land in the reference's weights.
         self._settle()
-        with self._work.timed("forward"), ExitStack() as stack:
+        with self._work.timed("forward"), self._on_device(), ExitStack() as stack:
             if weights == "reference":
                 stack.enter_context(self._reference.in_use())
                 if self._quantizers:
                     stack.enter_context(self._quantizers.off())
-            reports = self._schedule.run(self._model.chunks, groups, question, finish, backward=False).reports
-        outputs: list[list[Outputs]] = [[] for _ in groups]
-        for indices, results in reports:
-            owners = [(index, sample) for index in indices for sample in groups[index]]
-            for row, (index, sample) in enumerate(owners):
-                own = {
-                    name: each[row, : sample.scored] if each.ndim > 1 else each[row] for name, each in results.items()
-                }
-                outputs[index].append(Outputs(**{name: torch.tensor(each) for name, each in own.items()}))
-        return [output for group in outputs for output in group]
+            self._schedule.run(self._model.chunks, groups, question, finish, backward=False)
+            return table.gather()
 
     def evaluate(
         self,
@@ -149,7 +168,7 @@ class Engine:
     ) -> dict[str, float]:
         """The metrics that `forward_backward` would give, without gradients."""
         self._check(groups)
-        with self._work.timed("forward"):
+        with self._work.timed("forward"), self._on_device():
             return self._evaluate_part(
                 groups, loss, Totals.of(groups), temperature=temperature, entropy=entropy, teacher=teacher
             )
@@ -169,6 +188,8 @@ class Engine:
             raise UserError("forward_backward takes all the groups of a step: call step() before calling it again")
         question = self._question(temperature, entropy, teacher)
         with self._work.timed("optimizer"):
+            # It stays on the device until `step`.
+            self._return_to_device(training=True)
             self._optimizer.zero_gradients()
         # Dropout is a function of the update. Ranks that hold the same activations must drop the same ones.
         parallel = self._blueprint.parallel
@@ -189,10 +210,12 @@ class Engine:
             if self._quantizers:
                 self._settle()
                 self._quantizers.follow_weights()
+            self._leave_device()
         return norm
 
     def hf_weights(self) -> Iterator[tuple[str, Tensor]]:
         """Whole tensors under their Hugging Face names, with LoRA merged. Every rank has to read to the end."""
+        self._return_to_device()
         self._settle()
         return self._model.hf_weights()
 
@@ -244,10 +267,12 @@ class Engine:
         return self.hf_weights()
 
     def _snapshot(self) -> Snapshot:
-        return state.snapshot(self._model, self._optimizer)
+        with self._on_device(training=True):
+            return state.snapshot(self._model, self._optimizer)
 
     def _restore(self, folder: Path, updates: int) -> None:
-        state.restore(self._model, self._optimizer, folder, updates)
+        with self._on_device(training=True):
+            state.restore(self._model, self._optimizer, folder, updates)
 
     def _forget_moments(self) -> None:
         self._optimizer.restart()
@@ -272,34 +297,61 @@ class Engine:
         if "_optimizer" in vars(self):
             self._optimizer.settle()
 
+    def _microbatch_size(self, tokens: Tokens, limit: Tokens) -> MicrobatchSize:
+        plan = self._blueprint
+        element = self._model.config.params_dtype.itemsize
+        work = Workload(plan.checkpoint.architecture, plan.adapters, element, reference=True, on_gpu=has_own_memory())
+        cost_at = partial(Cost, work, plan.parallel, recompute=plan.recompute, offload=self._optim.offload)
+        # Every rank must pack alike, even if their devices differ.
+        (memory,) = ranks.gather_numbers(ranks.memory_of_one(ranks.world_size()))
+        return choose_size(tokens, limit, cost_at, min(memory))
+
+    @contextmanager
+    def _on_device(self, training: bool = False) -> Iterator[None]:
+        self._return_to_device(training)
+        yield
+        self._leave_device()
+
+    def _return_to_device(self, training: bool = False) -> None:
+        if self._idle:
+            self._idle.restore(training)
+
+    def _leave_device(self) -> None:
+        if self._idle and not self._has_gradients:
+            self._settle()
+            self._idle.release(vars(self).get("_optimizer"))
+
     def _measure(
         self, groups: Sequence[Group], loss: LossFunction, totals: Totals, question: Question, backward: bool
     ) -> dict[str, float]:
-        def finish(indices: list[int], out: Outputs) -> dict[str, Tensor]:
+        # The shares stay on the device until the pass ends, so that no microbatch waits for the one before.
+        shares: list[tuple[str, Tensor]] = []
+
+        def finish(indices: list[int], out: Outputs) -> Tensor:
             result = loss(out, Batch([groups[index] for index in indices], totals, device()))
-            return {"loss": result.value, **result.metrics}
+            shares.extend((name, share.detach()) for name, share in {"loss": result.value, **result.metrics}.items())
+            return result.value
 
         tokens, balance = sum(len(sample.tokens) for sample in samples_of(groups)), None
         if backward and self._moe.aux_loss:
             layers = self._blueprint.checkpoint.architecture.layers
             balance = Balance(self._moe.aux_loss, tokens * sum(layer.sparse for layer in layers))
         chunks = self._optimizer.chunks if backward else self._model.chunks
-        done = self._schedule.run(chunks, groups, question, finish, backward, balance)
-        metrics: dict[str, float] = {}
-        for _, shares in done.reports:
-            for name, share in shares.items():
-                metrics[name] = metrics.get(name, 0.0) + float(share)
-        if balance:
-            metrics["aux_loss"] = done.aux_loss
-        return metrics | {"tokens": tokens, "computed_tokens": done.computed_tokens}
+        computed = self._schedule.run(chunks, groups, question, finish, backward, balance)
+        own = [*shares, ("computed_tokens", torch.tensor(computed))] if self._schedule.reports else []
+        metrics = self._sum_metrics(own + [("aux_loss", share) for share in (balance.shares if balance else [])])
+        computed = round(metrics.pop("computed_tokens"))
+        return metrics | {"tokens": tokens, "computed_tokens": computed}
 
     def _question(self, temperature: float = 1.0, entropy: bool = False, teacher: Teacher | None = None) -> Question:
         softmax = self._softmax(temperature, entropy)
         if teacher is None:
             return Question(softmax)
-        other = teacher.model
-        teach = partial(other._schedule.teach, other._model.chunks, other._softmax(temperature), teacher.reverse)
-        return Question(softmax, teach)
+        return Question(softmax, partial(teacher.model._teach, temperature, teacher.reverse))
+
+    def _teach(self, temperature: float, reverse: bool, trees: list[Tree]) -> list[Lesson]:
+        with self._on_device():
+            return self._schedule.teach(self._model.chunks, self._softmax(temperature), reverse, trees)
 
     def _softmax(self, temperature: float, entropy: bool = False) -> Softmax:
         if not 0 < temperature < math.inf:

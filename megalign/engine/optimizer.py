@@ -16,7 +16,6 @@ from megalign.platform import device
 from megatron.core import tensor_parallel
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
 from megatron.core.optimizer import Adam, OptimizerConfig, get_megatron_optimizer
-from megatron.core.optimizer.clip_grads import clip_grad_by_total_norm_fp32
 from megatron.core.utils import ensure_params_ready
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -89,11 +88,11 @@ class Optimizer:
     def step(self, lr: float) -> float:
         """The stages of Megatron's own `step`, which would apply a non-finite gradient."""
         self.megatron.prepare_grads()
-        norm = float(self.megatron.get_grad_norm())
+        norm = self._gradient_norm()
         if not math.isfinite(norm):
             raise NonFiniteError(f"the gradient's norm is {norm}; the weights were not updated")
         if 0 < self.settings.clip < norm:
-            clip_grad_by_total_norm_fp32(self.megatron.get_parameters(), self.settings.clip, norm, self.offloads)
+            self._scale_gradients(self.settings.clip / (norm + 1e-6))
         for group in self.megatron.param_groups:
             group["lr"] = lr
         self.megatron.step_with_ready_grads()
@@ -102,6 +101,23 @@ class Optimizer:
         for chunk in self.chunks if self.overlap else []:
             chunk.start_param_sync()
         return norm
+
+    def _gradient_norm(self) -> float:
+        """Without Transformer Engine or Apex, Megatron's own norm waits for the device once for every parameter."""
+        squares = []
+        for part in self.megatron.chained_optimizers:
+            squares.append(_sum_of_squares(part.get_grads_for_grad_norm()))
+            dist.all_reduce(squares[-1], group=part.get_grad_stats_parallel_group())
+        return math.sqrt(torch.stack(squares).sum().item())
+
+    def _scale_gradients(self, factor: float) -> None:
+        kind = "decoupled_grad" if self.offloads else "grad"
+        gradients = [getattr(parameter, kind, None) for parameter in self.megatron.get_parameters()]
+        if present := [gradient for gradient in gradients if gradient is not None]:
+            torch._foreach_mul_(present, factor)
+
+    def gradient_buffers(self) -> list[Tensor]:
+        return [buffer.grad_data for chunk in self.chunks for buffer in chunk.buffers + chunk.expert_parallel_buffers]
 
     def shards(self) -> Iterator[tuple[Tensor, int, dict[str, Tensor]]]:
         """Each parameter with a part here, where that starts, and its flat fp32 weight and moments."""
@@ -151,6 +167,15 @@ class Optimizer:
         else:
             for group in adam.param_groups:
                 group["step"] = self.updates
+
+
+def _sum_of_squares(tensors: list[Tensor]) -> Tensor:
+    if not tensors:
+        return torch.zeros((), device=device.device())
+    if tensors[0].is_cuda:
+        return torch.stack(torch._foreach_norm(tensors)).square().sum()
+    # On a CPU, `torch.norm` adds fp32 squares one by one, and is 0.1% off over an embedding's gradient.
+    return torch.stack([part.square().sum() for tensor in tensors for part in tensor.flatten().split(2**20)]).sum()
 
 
 def adam_kernel() -> str:

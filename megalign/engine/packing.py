@@ -6,11 +6,13 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from megalign.data.sample import Group, samples_of
+from megalign.data.sample import Group, Sample, samples_of
 from megalign.engine.tree import Tree, build_tree, common_prefix, walk
 
 # Groups stay together when at least this share of one's tokens is a prefix of its neighbour's.
 LONG_PREFIX = 0.25
+# A microbatch grows past its budget until the prefix that the next one would compute again is this share of it.
+REPEATED = 0.05
 # From this many microbatches a rank, one fewer is worth ranks whose costs differ by this much.
 MANY, IMBALANCE = 8, 0.02
 
@@ -40,13 +42,21 @@ class Packer:
     stages: int = 1
     interleaved: bool = False
     """Virtual stages take microbatches in rounds of `stages`. With one round, Megatron's schedule would hang."""
+    limit: int = 0
+    """A microbatch may grow past the budget, up to this many tokens, to keep groups with a long prefix together."""
+    least_saving: float = 0.0
+    """A microbatch shares prefixes only if that saves this share of its tokens: unshared attention can be faster."""
 
     def pack(self, rank: int, multiple: int, groups: Sequence[Group]) -> tuple[list[list[int]], list[Tree]]:
         """One rank's microbatches: the indices of their groups, and their trees."""
         own = self.deal(groups)[rank]
         # A run of one token repeats the activations of its first, so this filler shows calibration nothing new.
-        shape = self.share, multiple, int(groups[0][0].tokens[0]) if groups else 0
-        return own, [build_tree(samples_of([groups[index] for index in indices]), *shape) for indices in own]
+        filler, trees = int(groups[0][0].tokens[0]) if groups else 0, []
+        for indices in own:
+            samples = samples_of([groups[index] for index in indices])
+            share = self.share and (not self.least_saving or _saving(samples) >= self.least_saving)
+            trees.append(build_tree(samples, share, multiple, filler))
+        return own, trees
 
     def deal(self, groups: Sequence[Group]) -> list[list[list[int]]]:
         """The indices of the groups, by rank and microbatch. Every rank has as many microbatches; some may be empty."""
@@ -87,7 +97,8 @@ class Packer:
                 stop = len(group[member].tokens)
                 tokens, cost = tokens + stop - start, cost + self._cost(start, stop)
             shared = common_prefix(groups[bundles[-1].groups[-1]][0], group[0]) if self.share and bundles else 0
-            if shared >= LONG_PREFIX * tokens and bundles[-1].tokens + tokens - shared <= self.budget:
+            room = max(self.budget, min(self.limit, shared / REPEATED))
+            if shared >= LONG_PREFIX * tokens and bundles[-1].tokens + tokens - shared <= room:
                 bundles[-1].add(_Load([index], tokens - shared, cost - self._cost(0, shared)))
             else:
                 bundles.append(_Load([index], tokens, cost))
@@ -122,6 +133,11 @@ class Packer:
             parts[place].append(bundle)
             room[place] -= bundle.tokens
         return parts
+
+
+def _saving(samples: Sequence[Sample]) -> float:
+    """Return the share of the samples' tokens that sharing prefixes saves."""
+    return sum(shared for _, shared in walk(samples, True)) / max(1, sum(len(sample.tokens) for sample in samples))
 
 
 def in_rounds(microbatches: int, stages: int) -> int:

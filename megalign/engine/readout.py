@@ -22,6 +22,17 @@ from megatron.core.tensor_parallel import reduce_from_tensor_model_parallel_regi
 from megatron.core.utils import ensure_params_ready
 
 
+def output_names(model: Architecture, softmax: Softmax, teacher: bool) -> list[str]:
+    """Return the names of what a `Readout` gives."""
+    if teacher:
+        by_token = ["kl"]
+    elif model.writes:
+        by_token = ["logprobs", "entropy"] if softmax.entropy else ["logprobs"]
+    else:
+        by_token = [] if model.pooling else ["values"]
+    return [*by_token, "scores"] if model.pooling else by_token
+
+
 @dataclass(frozen=True)
 class Readout:
     model: Architecture
@@ -33,17 +44,17 @@ class Readout:
     def __call__(self, softmax: Softmax, lesson: Lesson | None, **given: Any) -> dict[str, Tensor]:
         """`given` is what Megatron hands to an output processor. `scores` is [samples], the rest [samples, scored]."""
         hidden, weight = self._inputs(**given)
-        outputs, group = {}, self.planner.tp
+        outputs, group, names = {}, self.planner.tp, output_names(self.model, softmax, lesson is not None)
         if lesson:
             outputs = self._unpacked(
-                ["kl"], Divergence.apply(self._predicting(hidden), weight, lesson, softmax, group)[None]
+                names, Divergence.apply(self._predicting(hidden), weight, lesson, softmax, group)[None]
             )
         elif self.model.writes:
             targets = on_device(self.tree.targets[self._own])
             found = TargetLogprobs.apply(self._predicting(hidden), weight, targets, softmax, group)
-            outputs = self._unpacked(["logprobs", "entropy"], found)
+            outputs = self._unpacked(names, found)
         elif not self.model.pooling:
-            outputs = self._unpacked(["values"], summed(partial_values(self._predicting(hidden), weight, group)))
+            outputs = self._unpacked(names, summed(partial_values(self._predicting(hidden), weight, group)))
         if self.model.pooling:
             head = given["output_layer"].score.weight if self.model.writes else weight
             ensure_params_ready([head])

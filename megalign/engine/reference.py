@@ -3,19 +3,20 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import torch
 from torch import Tensor
 
 from megalign.bridge.checkpoint import Checkpoint
 from megalign.bridge.lora import without_adapters
 from megalign.bridge.model import Model
-from megalign.platform.device import to_host
+from megalign.engine.offload import Offloaded, replicas_of
+from megalign.platform.device import has_own_memory
 
 
 class ReferenceWeights:
     """Read from their checkpoint at first use, so they cost nothing until then, and training cannot change them.
 
-    Of the starting weights, only those that training changes are held: under LoRA, usually none.
+    Of the starting weights, only those that training changes are held: under LoRA, usually none. Between
+    passes, each data-parallel rank keeps only its share of them.
     """
 
     def __init__(self, checkpoint: Checkpoint, model: Model) -> None:
@@ -23,23 +24,44 @@ class ReferenceWeights:
         self.model = model
         same = checkpoint.files == model.checkpoint.files
         self.slots = [slot for slot in model.base if slot.parameter.requires_grad or not same]
-        self.held: list[Tensor] = []
+        self.tensors: list[Tensor] = []
+        self.offloaded: Offloaded | None = None
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
         parameters = [slot.parameter for slot in self.slots]
         current = [parameter.data for parameter in parameters]
         try:
-            if self.held:
-                for parameter, held in zip(parameters, self.held, strict=True):
-                    parameter.data = held.to(parameter.device, non_blocking=True)
+            tensors = self.tensors or _laid_out_like(current)
+            for parameter, tensor in zip(parameters, tensors, strict=True):
+                parameter.data = tensor
+            if self.offloaded:
+                self.offloaded.restore()
             else:
-                for parameter in parameters:
-                    parameter.data = torch.empty_like(parameter)
                 self.model.weights.load(self.checkpoint.tensor, self.slots)
-                self.held = [to_host(parameter.data) for parameter in parameters]
+                self.tensors = tensors
             with without_adapters(self.model.chunks):
                 yield
         finally:
             for parameter, data in zip(parameters, current, strict=True):
                 parameter.data = data
+            self._release()
+
+    def _release(self) -> None:
+        held = zip(self.tensors, map(replicas_of, self.slots), strict=False)
+        # A lone replica on a CPU would gain nothing from a second copy in the same memory.
+        movable = ((tensor, group) for tensor, group in held if has_own_memory() or group.size() > 1)
+        if self.offloaded:
+            self.offloaded.free()
+        elif self.tensors:
+            self.offloaded = Offloaded(movable)
+
+
+def _laid_out_like(tensors: list[Tensor]) -> list[Tensor]:
+    """Make empty tensors that share storages as these do, so that a grouped GEMM still finds its experts in a row."""
+    sizes = {tensor.untyped_storage(): tensor for tensor in tensors}
+    flat = {storage: each.new_empty(storage.nbytes() // each.itemsize) for storage, each in sizes.items()}
+    return [
+        flat[tensor.untyped_storage()].as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+        for tensor in tensors
+    ]

@@ -5,9 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 import megalign.platform.adapt  # noqa: F401
@@ -19,27 +17,21 @@ from megalign.engine.divergence import Lesson
 from megalign.engine.head import Softmax
 from megalign.engine.loss import Outputs
 from megalign.engine.packing import Packer
+from megalign.engine.pipeline import KnownShapes
 from megalign.engine.readout import Readout
 from megalign.engine.tree import Tree
 from megalign.engine.work import Work
-from megalign.platform import ranks, stall
-from megalign.platform.device import on_device
+from megalign.platform import stall
+from megalign.platform.device import has_own_memory, on_device
 from megalign.platform.products import through_onednn
 
 from megatron.core import parallel_state
 from megatron.core.pipeline_parallel import get_forward_backward_func
+from megatron.core.pipeline_parallel.schedules import _build_default_pg_collection
+from megatron.core.utils import get_model_config
 
-Finish = Callable[[list[int], Outputs], dict[str, Tensor]]
-"""From a microbatch's group indices and outputs, to the tensors to report of it. "loss" is the one to differentiate."""
-
-
-@dataclass(frozen=True)
-class Pass:
-    """What all the ranks did, the same on each."""
-
-    reports: list[tuple[list[int], dict[str, NDArray[np.float32]]]]
-    computed_tokens: int
-    aux_loss: float
+Finish = Callable[[list[int], Outputs], Tensor | None]
+"""Takes a microbatch's group indices and its outputs, and returns the loss to differentiate, if there is one."""
 
 
 @dataclass(frozen=True)
@@ -68,40 +60,36 @@ class Schedule:
         finish: Finish,
         backward: bool,
         balance: Balance | None = None,
-    ) -> Pass:
+    ) -> int:
+        """Call `finish` for each microbatch on the ranks of the last stage. Return the tokens that this replica ran."""
         microbatches, trees = self.packed(groups)
         lessons = dict(enumerate(question.teach(trees) if question.teach else []))
-        finished: list[tuple[list[int], dict[str, Tensor]]] = []
 
         def read(number: int, readout: Readout, **given: Any) -> dict[str, Tensor]:
             return readout(question.softmax, lessons.pop(number, None), **given)
 
         def loss_of(number: int, outputs: dict[str, Tensor]) -> Tensor:
             # Other ranks wait for this backward pass, so it has to reach every head even if the loss does not.
-            loss = torch.stack([output[:0].sum() for output in outputs.values()]).sum()
-            if indices := microbatches[number]:
-                results = finish(indices, Outputs(**outputs))
-                finished.append((indices, {name: result.detach() for name, result in results.items()}))
-                loss = loss + results.get("loss", 0)
-            return loss
+            anchor = torch.stack([output[:0].sum() for output in outputs.values()]).sum()
+            loss = finish(microbatches[number], Outputs(**outputs)) if microbatches[number] else None
+            return anchor if loss is None else anchor + loss
 
         self._pipe(chunks, trees, read, loss_of, backward, balance)
-        # Results stay on the device until here, so that no microbatch waits for the one before.
-        reports = [
-            (indices, {name: result.float().cpu().numpy() for name, result in results.items()})
-            for indices, results in finished
-        ]
-        speaks = parallel_state.is_pipeline_last_stage() and self.planner.tp.rank() == self.planner.cp.rank() == 0
-        own = (reports, sum(len(tree.tokens) for tree in trees)) if speaks else ([], 0)
-        parts, counts, shares = zip(*ranks.gather((*own, float(sum(balance.shares)) if balance else 0.0)), strict=True)
-        return Pass([report for part in parts for report in part], sum(counts), sum(shares))
+        return sum(len(tree.tokens) for tree in trees)
+
+    @property
+    def reports(self) -> bool:
+        """Whether this is the one rank of its replica whose results count. Its whole last stage has the same ones."""
+        return parallel_state.is_pipeline_last_stage() and self.planner.tp.rank() == self.planner.cp.rank() == 0
 
     def teach(self, chunks: list[Any], softmax: Softmax, reverse: bool, trees: list[Tree]) -> list[Lesson]:
         """One for each tree on the last stage, and none on the others."""
-        lessons = []
+        lessons: list[Lesson] = []
 
         def keep(_: int, outputs: dict[str, Tensor]) -> Tensor:
-            lessons.append(Lesson(outputs["hidden"], outputs["weight"].detach(), softmax, reverse))
+            # The teacher leaves the device after this pass, so its head needs a copy that stays.
+            weight = lessons[0].weight if lessons else outputs["weight"].detach().to(copy=has_own_memory())
+            lessons.append(Lesson(outputs["hidden"], weight, softmax, reverse))
             return outputs["hidden"].new_zeros(())
 
         self._pipe(chunks, trees, lambda _, readout, **given: readout.for_a_student(**given), keep, backward=False)
@@ -133,6 +121,10 @@ class Schedule:
             self.work.count(tree, backward)
         for chunk in chunks:
             chunk.train(backward)
+        config, pipeline = get_model_config(chunks[0]), {}
+        if self.packer.stages > 1:
+            communicator = KnownShapes(config, [len(tree.tokens) for tree in trees])
+            pipeline = {"p2p_communicator": communicator, "pg_collection": _build_default_pg_collection()}
         with torch.set_grad_enabled(backward), through_onednn(self.onednn):
             get_forward_backward_func()(
                 forward_step_func=forward_step,
@@ -142,4 +134,5 @@ class Schedule:
                 seq_length=self.packer.budget,
                 micro_batch_size=1,
                 forward_only=not backward,
+                **pipeline,
             )

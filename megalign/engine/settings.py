@@ -3,7 +3,7 @@
 import math
 from typing import Annotated, Literal
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from megalign.errors import UserError
 from megalign.settings import Settings
@@ -11,7 +11,7 @@ from megalign.settings import Settings
 Precision = Literal["auto", "fp32", "bf16", "fp8"]
 Beta = Annotated[float, Field(ge=0, lt=1)]
 
-MICROBATCH_TOKENS = 4096
+Tokens = PositiveInt | Literal["auto"]
 
 
 class Optim(Settings):

@@ -4,7 +4,7 @@ import importlib
 import logging
 import warnings
 
-from megalign.platform import cpu, deferred, lora, optional
+from megalign.platform import cpu, deferred, gemms, lora, optional
 from megalign.platform.device import CUDA
 from megalign.platform.packages import require_bridge
 
@@ -33,5 +33,6 @@ warnings.filterwarnings("ignore", module=r"megatron\.")
 warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+_tensor` is deprecated", FutureWarning)
 
 lora.lengthen_absent_adapters()
+gemms.route_without_transformer_engine()
 if not CUDA:
     cpu.patch_megatron()

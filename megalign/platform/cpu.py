@@ -6,6 +6,8 @@ its tensor factories for the whole process corrupts `transformers` models that a
 
 import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from importlib import import_module
 from types import ModuleType
 from typing import Any
@@ -32,11 +34,6 @@ def _on_cpu(factory: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return create
 
 
-def _norm(tensor: Tensor) -> Tensor:
-    """On CPU, `torch.norm` sums fp32 squares one by one: over an embedding's gradient it is 0.1% off."""
-    return torch.stack([part.square().sum() for part in tensor.flatten().split(2**20)]).sum().sqrt()
-
-
 def give_cpu_view() -> None:
     """Megatron names "cuda" in tensor factories, and asks for the current device, stream and generator."""
     cuda = _View(
@@ -51,12 +48,6 @@ def give_cpu_view() -> None:
     for name, module in list(sys.modules.items()):
         if name.startswith("megatron.") and vars(module).get("torch") is torch:
             vars(module)["torch"] = view
-
-
-def sum_norms_accurately() -> None:
-    """Megatron's gradient norm is made of `torch.norm` calls."""
-    module = import_module("megatron.core.utils")
-    vars(module)["torch"] = _View(module.torch, norm=_norm)
 
 
 def use_cpu_generator() -> None:
@@ -124,25 +115,40 @@ def dispatch_without_streams() -> None:
     dispatcher._maybe_dtoh_and_synchronize = list_counts
 
 
-def _unless_alone(collective: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda *tensors, group, **kwargs: collective(*tensors, group=group, **kwargs) if group.size() > 1 else None
+class _Collectives(list[Any]):
+    """The handles of collectives that were started together."""
+
+    def wait(self) -> None:
+        while self:
+            self.pop().wait()
 
 
-def keep_lone_buffers_in_place() -> None:
-    """A lone replica's shard is its whole buffer of gradients or weights, which gloo would copy out and back."""
-    names = vars(import_module("megatron.core.distributed.param_and_grad_buffer"))
-    names.update({name: _unless_alone(names[name]) for name in ("dist_reduce_scatter_func", "dist_all_gather_func")})
+def exchange_buckets_one_by_one() -> None:
+    """Megatron coalesces the collectives of its gradient and weight buckets, and gloo's coalesced all-gather has a race
+    that corrupts the heap. Also skip a lone replica's collectives, for which gloo would copy the buffer out and back.
+    """
+    names, started = vars(import_module("megatron.core.distributed.param_and_grad_buffer")), [_Collectives()]
+
+    def together(group: Any, async_ops: bool) -> AbstractContextManager[_Collectives]:
+        started[0] = _Collectives()
+        return nullcontext(started[0])
+
+    def start(collective: Callable[..., Any], *tensors: Tensor, group: Any, **options: Any) -> None:
+        if group.size() > 1 and (handle := collective(*tensors, group=group, **options)):
+            started[0].append(handle)
+
+    names["_coalescing_manager"] = together
+    names.update({name: partial(start, names[name]) for name in ("dist_reduce_scatter_func", "dist_all_gather_func")})
 
 
 PATCHES = [
     give_cpu_view,
-    sum_norms_accurately,
     use_cpu_generator,
     keep_tied_embeddings_here,
     accept_cpu_parameters,
     run_swiglu_eagerly,
     dispatch_without_streams,
-    keep_lone_buffers_in_place,
+    exchange_buckets_one_by_one,
 ]
 
 

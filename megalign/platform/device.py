@@ -2,17 +2,24 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from megalign.errors import UserError
 
 # Megatron orders tensor-parallel communication and compute through one hardware queue. CUDA reads this as it starts.
 os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
+
+# NGC images set these to force TF32, which rounds the inputs of every fp32 matrix multiplication to 10 bits.
+if os.environ.get("NVIDIA_TF32_OVERRIDE", "0") != "0":
+    del os.environ["NVIDIA_TF32_OVERRIDE"]
+if os.environ.pop("TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", None):
+    torch.set_float32_matmul_precision("highest")
 
 CUDA = torch.cuda.is_available()
 BACKEND = "nccl" if CUDA else "gloo"
@@ -20,8 +27,10 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp8": torch.bfloat16}
 """Of the weights and activations. In fp8, only the inputs of matrix products are rounded further."""
 
 # Elements in one piece of a chunked computation: enough to fill a GPU, or few enough to stay in a CPU's cache.
-GPU_CHUNK_ELEMENTS, HOST_CHUNK_ELEMENTS = 2**26, 2**19
-CHUNK_ELEMENTS = GPU_CHUNK_ELEMENTS if CUDA else HOST_CHUNK_ELEMENTS
+HOST_CHUNK_ELEMENTS = 2**19
+CHUNK_ELEMENTS = 2**26 if CUDA else HOST_CHUNK_ELEMENTS
+GPU_HEAD_COLUMNS = 16384
+"""The head takes this many rows of the vocabulary at a time on a GPU. It is fixed, so that its kernels compile once."""
 
 
 def device() -> torch.device:
@@ -47,7 +56,9 @@ def memory_bytes() -> int:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
+    """NCCL, cuBLAS and the CUDA runtime allocate outside PyTorch's allocator, and fail with messages of their own."""
+    signs = ("can't allocate memory", "out of memory", "CUBLAS_STATUS_ALLOC_FAILED", "Failed to CUDA calloc")
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(sign in str(error) for sign in signs)
 
 
 @contextmanager
@@ -80,20 +91,14 @@ def dtype_of(precision: str) -> torch.dtype:
     return DTYPES[resolve_precision(precision)]
 
 
-def has_flash_attention(dtype: torch.dtype, head_width: int) -> bool:
-    """Whether PyTorch's variable-length flash attention can run such heads here."""
-    return (
-        CUDA
-        and dtype == torch.bfloat16
-        and head_width <= 256
-        and head_width % 8 == 0
-        and torch.cuda.get_device_capability() >= (8, 0)
-    )
+def without_cudnn_attention() -> AbstractContextManager[Any]:
+    """Keep `transformers` from choosing cuDNN's attention, which builds a new plan for every sequence length."""
+    return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
 
 
 def to_host(tensor: torch.Tensor) -> torch.Tensor:
-    """The tensor in host memory, from which it can return to the device quickly."""
-    return tensor.cpu().pin_memory() if CUDA else tensor
+    """Start a copy to pinned host memory. Only later work on the same CUDA stream may read the copy."""
+    return tensor.to("cpu", non_blocking=True, copy=True)
 
 
 def give_back_memory() -> None:

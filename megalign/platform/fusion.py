@@ -1,13 +1,41 @@
-"""Run a chain of elementwise operations as one kernel on a GPU."""
+"""Compile functions into a few GPU kernels, once for all microbatch lengths."""
 
 from collections.abc import Callable
+from functools import wraps
 from typing import Any, cast
 
 import torch
+from torch import Tensor
 
 from megalign.platform.device import CUDA
 
+MOST_VARIANTS = 256
+"""A function is compiled again for each model, precision and gradient mode. PyTorch's own limit is 8."""
+
+
+def varying(tensor: Tensor, *dimensions: int) -> Tensor:
+    """Tell the compiler that these dimensions of the tensor change with the number of tokens."""
+    torch._dynamo.maybe_mark_dynamic(tensor, dimensions)
+    return tensor
+
 
 def fused[F: Callable[..., Any]](function: F) -> F:
-    """Compiled once for all lengths. On CPU that would need a C++ compiler, and more time than a small run saves."""
-    return cast(F, torch.compile(function, dynamic=True)) if CUDA else function
+    """Run the function through `torch.compile` on a GPU, and eagerly on a CPU, where that would need a C++ compiler.
+
+    The first dimension of each argument with two or more must be the tokens. Every other size is a constant of the
+    compiled kernels, which lets them use wide loads and avoid integer division.
+    """
+    if not CUDA:
+        return function
+    compiled = torch.compile(function, dynamic=False, fullgraph=True)
+
+    @wraps(function)
+    def call(*arguments: Any) -> Any:
+        by_token = [varying(each, 0) for each in arguments if isinstance(each, Tensor) and each.ndim > 1]
+        # The compiler would make separate kernels for the lengths 0 and 1.
+        if len(by_token[0]) < 2:
+            return function(*arguments)
+        with torch._dynamo.config.patch(recompile_limit=MOST_VARIANTS):
+            return compiled(*arguments)
+
+    return cast(F, call)

@@ -20,11 +20,17 @@ class KernelChoice:
     transformer_engine: bool = False
     apex: bool = False
     onednn: bool = False
+    grouped_gemm: bool = False
+    gradient_accumulation_fusion: bool = False
 
     def describe(self) -> str:
         layers = "Transformer Engine's" if self.transformer_engine else "Megatron-Core's own"
-        sums = "Apex's fused kernel" if self.apex else "PyTorch"
-        return f"{layers} linear layers; weight gradients summed by {sums}" + "; products by oneDNN" * self.onednn
+        parts = [f"{layers} linear layers"]
+        if self.gradient_accumulation_fusion:
+            parts.append(f"weight gradients summed inside {"Apex's" if self.apex else 'the'} GEMM")
+        if self.onednn:
+            parts.append("matrix multiplications by oneDNN")
+        return "; ".join(parts)
 
 
 def absence(package: str) -> str | None:
@@ -35,13 +41,22 @@ def absence(package: str) -> str | None:
 
 
 def check_wishes(
-    precision: str, transformer_engine: bool | Literal["auto"], apex: bool | Literal["auto"], gpus: bool
+    precision: str,
+    transformer_engine: bool | Literal["auto"],
+    apex: bool | Literal["auto"],
+    attention: str,
+    gpus: bool,
 ) -> None:
-    """For a run on other machines, of which only that is known: whether it has `gpus`."""
+    """Check the settings of a run on other machines, of which we know only whether they have `gpus`."""
     if precision == "fp8" and not transformer_engine:
         raise UserError("precision=fp8 runs on Transformer Engine: kernels.transformer_engine is false")
-    wishes = {"precision=fp8": precision == "fp8", "kernels.transformer_engine=true": transformer_engine is True}
-    for wish, made in (wishes | {"kernels.apex=true": apex is True}).items():
+    wishes = {
+        "precision=fp8": precision == "fp8",
+        "kernels.transformer_engine=true": transformer_engine is True,
+        "kernels.apex=true": apex is True,
+        f"kernels.attention={attention}": attention not in ("auto", "tiled"),
+    }
+    for wish, made in wishes.items():
         if made and not gpus:
             raise UserError(f"{wish} needs a GPU, and the job asks for none")
 
@@ -57,6 +72,8 @@ def choose_kernels(
     transformer_engine: bool | Literal["auto"] = "auto",
     apex: bool | Literal["auto"] = "auto",
     onednn: bool | Literal["auto"] = "auto",
+    grouped_gemm: bool | Literal["auto"] = "auto",
+    gradient_accumulation_fusion: bool | Literal["auto"] = "auto",
 ) -> KernelChoice:
     precision = resolve_precision(precision)
     for package, wanted in [("transformer_engine", transformer_engine), ("apex", apex)]:
@@ -70,6 +87,11 @@ def choose_kernels(
     if transformer_engine == "auto":
         # It multiplies fp32 matrices in TF32, which is not what someone who asks for fp32 wants.
         transformer_engine = precision != "fp32" and not absence("transformer_engine")
+    fusion = CUDA if gradient_accumulation_fusion == "auto" else gradient_accumulation_fusion
     return KernelChoice(
-        transformer_engine, not absence("apex") if apex == "auto" else apex, uses_onednn(precision, onednn)
+        transformer_engine=transformer_engine,
+        apex=fusion and (not absence("apex") if apex == "auto" else apex),
+        onednn=uses_onednn(precision, onednn),
+        grouped_gemm=CUDA if grouped_gemm == "auto" else grouped_gemm,
+        gradient_accumulation_fusion=fusion,
     )

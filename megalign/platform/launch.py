@@ -18,7 +18,7 @@ from typing import Any, NoReturn, cast
 
 import torch
 
-from megalign.errors import MegalignError, OutOfMemoryError
+from megalign.errors import MegalignError, OutOfMemoryError, UserError
 from megalign.platform import ranks, signals
 from megalign.platform.device import CUDA
 from megalign.platform.pool import die_with_parent
@@ -124,7 +124,7 @@ def fail_together(message: str, status: int) -> NoReturn:
         if not first:
             # torchrun ends every worker when one exits, so none may leave before the message is out.
             status = int(store.get("reported"))
-    except (RuntimeError, ValueError):
+    except (RuntimeError, ValueError, UserError):
         # Under srun the store ends with rank 0, and this rank's traceback would bury the cause.
         if store is not None and status == 1:
             message = f"rank {ranks.rank()} stops, since it has lost rank 0"

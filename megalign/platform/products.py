@@ -1,4 +1,4 @@
-"""Matrix products through oneDNN, on the CPUs where PyTorch's default is slow.
+"""Matrix multiplications that accumulate in fp32, and that use oneDNN on the CPUs where PyTorch's default is slow.
 
 PyTorch multiplies fp32 matrices with MKL. On AMD's CPUs with AVX-512, oneDNN, which comes with PyTorch too, is up to
 twice as fast. The choice rests on the CPU's make, never on a timing, so that a resume repeats a run's bits.
@@ -19,6 +19,16 @@ SMALLEST = 2**22
 FEW_ROWS = 64
 
 _in_use = ContextVar("onednn", default=False)
+
+
+def add_matmul(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """Add `left @ right` to the fp32 matrix `total`. On a GPU the GEMM does the sum, and rounds nothing to bf16."""
+    if not total.is_cuda:
+        total += left @ right
+    elif left.dtype == total.dtype:
+        total.addmm_(left, right)
+    else:
+        torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
 
 
 def is_faster() -> bool:

@@ -2,8 +2,9 @@
 
 import atexit
 import itertools
+import json
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, wait
 from datetime import timedelta
 from functools import cache
@@ -14,7 +15,7 @@ import torch.distributed as dist
 
 from megalign.errors import MegalignError, UserError, reason_of
 from megalign.platform import slurm
-from megalign.platform.device import BACKEND, CUDA, gpu_count
+from megalign.platform.device import BACKEND, CUDA, gpu_count, memory_bytes, on_device
 
 TIMEOUT = timedelta(minutes=30)
 POLL_SECONDS = 1.0
@@ -26,8 +27,28 @@ _flags = itertools.count()
 slurm.adopt()
 
 
+def check_variables(given: Mapping[str, str]) -> None:
+    """Refuse an environment in which this process may be one of many ranks, but could not join the others."""
+    tasks, size = slurm.tasks_in_step(given), given.get("WORLD_SIZE")
+    if STORE_FILE in given or "TORCHELASTIC_RUN_ID" in given:
+        return
+    if size == "1" and tasks > 1:
+        raise UserError(f"WORLD_SIZE is 1, but srun has started {tasks} tasks: unset WORLD_SIZE and RANK")
+    # Pyxis gives a lone task RANK=0 and nothing else.
+    is_lone_task = tasks == 1 and given.get("RANK") == given.get("SLURM_PROCID") == "0"
+    present = [f"{name}={given[name]}" for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE") if name in given]
+    if not present or size == "1" or (is_lone_task and size is None):
+        return
+    if missing := [name for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT") if name not in given]:
+        raise UserError(
+            f"the environment has {', '.join(present)}, but not {', '.join(missing)}: set those too, or unset "
+            "the others to let megalign number the ranks"
+        )
+
+
 def launched() -> bool:
     """Whether a launcher (torchrun, srun, or our own) has started this process as a rank."""
+    check_variables(os.environ)
     return "RANK" in os.environ and "WORLD_SIZE" in os.environ
 
 
@@ -48,6 +69,11 @@ def on_this_machine(count: int) -> int:
     return int(os.environ.get("LOCAL_WORLD_SIZE", count))
 
 
+def memory_of_one(count: int) -> int:
+    """Return the bytes that one of a run's `count` ranks may use: a GPU's, or its share of the host's."""
+    return memory_bytes() if CUDA else memory_bytes() // on_this_machine(count)
+
+
 @cache
 def store() -> dist.Store:
     """The key-value store of this run's ranks. It works before the process group exists, and after it breaks."""
@@ -65,6 +91,8 @@ def connect() -> None:
     if dist.is_initialized():
         return
     if CUDA:
+        if gpu_count() > 1 and world_size() > 1 and "LOCAL_RANK" not in os.environ:
+            raise UserError(f"LOCAL_RANK is not set, so this rank cannot tell which of {gpu_count()} GPUs is its own")
         # srun may show each task its own GPU alone.
         torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) if gpu_count() > 1 else 0)
     if not launched() or STORE_FILE in os.environ:
@@ -78,16 +106,16 @@ def disconnect() -> None:
         dist.destroy_process_group()
 
 
-def from_leader(flag: bool) -> bool:
-    """Rank 0's flag, on every rank that a launcher has started. It needs no process group."""
+def from_leader[T](value: T) -> T:
+    """Give rank 0's JSON value to every rank that a launcher has started. It needs no process group."""
     if world_size() == 1:
-        return flag
+        return value
     key = f"flag {next(_flags)}"
     if rank() == 0:
-        store().set(key, str(int(flag)))
+        store().set(key, json.dumps(value))
     if (answer := store().get(key)) == b"failed":
         raise MegalignError("rank 0 has failed")
-    return answer == b"1"
+    return json.loads(answer)
 
 
 def fail_followers() -> None:
@@ -100,6 +128,14 @@ def gather[T](value: T, group: Any = None) -> list[T]:
     values: list[Any] = [None] * dist.get_world_size(group)
     dist.all_gather_object(values, value, group=group)
     return values
+
+
+def gather_numbers(*numbers: float) -> list[list[float]]:
+    """For each of these numbers, return its value on every rank. This waits for the device, but only once."""
+    own = on_device(torch.tensor(numbers, dtype=torch.float64))
+    everyone = own.new_empty(world_size() * len(numbers))
+    dist.all_gather_into_tensor(everyone, own)
+    return everyone.view(-1, len(numbers)).T.tolist()
 
 
 def broadcast[T](value: T) -> T:
@@ -142,5 +178,5 @@ def await_leader[T](future: Future[T] | None, pause: Callable[[], None] | None =
 def in_step(work: Iterator[object], between: Callable[[], None]) -> None:
     """Do this rank's work, a piece at a time. All ranks call `between` together, until none has a piece left."""
     done = object()
-    while any(gather(next(work, done) is not done)):
+    while any(gather_numbers(next(work, done) is not done)[0]):
         between()

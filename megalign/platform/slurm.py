@@ -11,25 +11,34 @@ PORTS = range(20000, 30000)
 
 
 def adopt() -> None:
-    """Set the variables that torchrun would have set. The user's own `MASTER_ADDR` and `MASTER_PORT` stay."""
+    """Set the variables that torchrun would have set. Those that are there already stay, such as `MASTER_ADDR`."""
     for name, value in place(os.environ).items():
         os.environ.setdefault(name, value)
 
 
-def place(given: Mapping[str, str]) -> dict[str, str]:
-    """Empty unless this is one of several tasks of a step, with no launcher or interactive shell in between."""
+def tasks_in_step(given: Mapping[str, str]) -> int:
+    """Count the tasks that `srun` has started along with this one. A batch script or an interactive shell is alone."""
     # A batch script and a shell have SLURM_PROCID and SLURM_NTASKS too, so those say nothing.
-    tasks, step = int(given.get("SLURM_STEP_NUM_TASKS", 1)), int(given.get("SLURM_STEP_ID", -1))
-    if tasks == 1 or not 0 <= step < FIRST_SPECIAL_STEP or "RANK" in given or "SLURM_PTY_PORT" in given:
+    is_step = 0 <= int(given.get("SLURM_STEP_ID", -1)) < FIRST_SPECIAL_STEP and "SLURM_PTY_PORT" not in given
+    return int(given.get("SLURM_STEP_NUM_TASKS", 1)) if is_step else 1
+
+
+def place(given: Mapping[str, str]) -> dict[str, str]:
+    """Return torchrun's variables for one of several tasks, or nothing if another launcher numbers the ranks.
+
+    Pyxis sets `RANK` and `LOCAL_RANK` from SLURM's variables and leaves the rest out, so those two prove no launcher.
+    """
+    if (tasks := tasks_in_step(given)) == 1:
         return {}
-    return {
-        "RANK": given["SLURM_PROCID"],
-        "WORLD_SIZE": str(tasks),
+    expected = {"RANK": given["SLURM_PROCID"], "WORLD_SIZE": str(tasks)}
+    if any(given.get(name, value) != value for name, value in expected.items()):
+        return {}
+    return expected | {
         "LOCAL_RANK": given["SLURM_LOCALID"],
         "LOCAL_WORLD_SIZE": _tasks_by_node(given["SLURM_STEP_TASKS_PER_NODE"])[int(given["SLURM_NODEID"])],
         "MASTER_ADDR": _first_host(given["SLURM_STEP_NODELIST"]),
         # Jobs and steps that share a node must not share a port.
-        "MASTER_PORT": str(PORTS[(int(given["SLURM_JOB_ID"]) * 37 + step) % len(PORTS)]),
+        "MASTER_PORT": str(PORTS[(int(given["SLURM_JOB_ID"]) * 37 + int(given["SLURM_STEP_ID"])) % len(PORTS)]),
     }
 
 

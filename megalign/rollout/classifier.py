@@ -16,7 +16,7 @@ from megalign.bridge.settings import Scoring
 from megalign.data.fields import Message
 from megalign.data.prompts import Prompt, last_question
 from megalign.errors import RewardError, UserError, first_line
-from megalign.platform.device import device, dtype_of, is_out_of_memory
+from megalign.platform.device import device, dtype_of, is_out_of_memory, without_cudnn_attention
 from megalign.platform.threads import Threads
 from megalign.rollout.settings import Reward
 
@@ -117,7 +117,8 @@ class ClassifierReward:
         pad = self.config.get_text_config().pad_token_id
         size = 1 if pad is None else max(1, BATCH_TOKENS // max(len(text["input_ids"]) for text in texts))
         batches = [texts[start : start + size] for start in range(0, len(texts), size)]
-        return [score for batch in batches for score in self._forward(model, batch, pad or 0)]
+        with without_cudnn_attention():
+            return [score for batch in batches for score in self._forward(model, batch, pad or 0)]
 
     @torch.no_grad()
     def _forward(self, model: Any, texts: list[dict[str, list[int]]], pad: int) -> list[float]:

@@ -12,7 +12,7 @@ from megalign.bridge.checkpoint import Checkpoint
 from megalign.engine.settings import Precision
 from megalign.errors import UserError
 from megalign.platform import ranks
-from megalign.platform.device import device, dtype_of, give_back_memory
+from megalign.platform.device import device, dtype_of, give_back_memory, without_cudnn_attention
 from megalign.platform.kernels import uses_onednn
 from megalign.platform.products import through_onednn
 from megalign.rollout.decoding import decode
@@ -89,7 +89,7 @@ class HfGenerator(Generator):
                 chosen = [prompts[index] for index in distinct]
                 yield from decode(self._model.module, chosen, inputs[0], inputs[1], sampling, stops, done)
 
-        with through_onednn(self._onednn):
+        with through_onednn(self._onednn), without_cudnn_attention():
             ranks.in_step(work(), pause or (lambda: None))
         groups: list[list[Completion]] = [[] for _ in prompts]
         for (index, _), answer in zip(wanted, (each for part in ranks.gather(done) for each in part), strict=True):

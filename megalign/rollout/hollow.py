@@ -19,6 +19,9 @@ class HollowModel:
     def __init__(self, checkpoint: Checkpoint, dtype: torch.dtype) -> None:
         architecture = checkpoint.architecture
         kernels = architecture.plainest_kernels
+        if architecture.groups_experts and device().type == "cuda" and dtype == torch.bfloat16:
+            # The eager loop asks the device which tokens each expert has got.
+            kernels["experts_implementation"] = "grouped_mm"
         with init_empty_weights(include_buffers=False):
             self.module = AutoModelForCausalLM.from_config(copy.deepcopy(checkpoint.config), dtype=dtype, **kernels)
         self.shapes, self.filled = architecture.shapes, False

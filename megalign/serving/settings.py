@@ -16,7 +16,7 @@ from megalign.training.settings import Run
 PORTS = {"reward": 5555, "critic": 5556, "policy": 5557}
 
 LOADING = ["precision", "trust_remote_code"]
-PASSES = ["kernels.*", "train.microbatch_tokens", "train.share_prefixes"]
+PASSES = ["kernels.*", "train.microbatch_tokens", "train.max_microbatch_tokens", "train.share_prefixes"]
 COMMON = ["model", *LOADING, "serve.*"]
 ON_AN_ENGINE = [*COMMON, "parallel.*", *PASSES]
 TEMPLATE = ["data.chat_template", "data.template_kwargs"]

@@ -1,31 +1,69 @@
-"""Whether a job fits this machine's memory, and what would help if it does not."""
+"""Fit a job to this machine's memory: choose its microbatch size, and say what would help if it does not fit."""
 
 import math
 from dataclasses import replace
 
+from megalign.engine.cost import Cost
+from megalign.engine.sizing import MicrobatchSize, choose_size
 from megalign.engine.tree import walk
 from megalign.platform import ranks
-from megalign.platform.device import dtype_of, has_own_memory, memory_bytes
-from megalign.training.cost import Cost, Workload
+from megalign.platform.device import has_own_memory, memory_bytes
 from megalign.training.job import Job
+from megalign.training.settings import Run
+from megalign.training.workload import workload_of
 
 GIB = 2**30
 
 
-def cost_of(job: Job) -> Cost:
-    """At the job's largest microbatch."""
-    run, parallel, element = job.run, job.run.parallel, dtype_of(job.run.precision).itemsize
-    new = run.rollout.max_new_tokens * run.online
-    longest = job.data.train.largest()
+def _one_row(job: Job) -> Cost:
+    """Estimate a step whose microbatches each hold the job's largest row."""
+    run = job.run
+    new, longest = run.rollout.max_new_tokens * run.online, job.data.train.largest()
     row = new + sum(len(longest[index].tokens) - shared for index, shared in walk(longest, run.train.share_prefixes))
-    teacher = job.teacher.checkpoint.architecture if job.teacher else None
-    work = Workload.of(run, job.checkpoint.architecture, element, has_own_memory(), job.ranks, row, teacher)
+    teacher, critic = (each.checkpoint.architecture if each else None for each in (job.teacher, job.critic))
+    work = workload_of(run, job.checkpoint.architecture, has_own_memory(), job.ranks, row, teacher, critic)
     # New tokens make LoRA train the embedding and the head too.
     work = replace(work, adapters=job.blueprint.adapters)
-    tokens = sum(len(sample.tokens) + new * run.rollout.samples for group in job.batch(1) for sample in group)
-    step = tokens / (parallel.dp or 1)
-    count = max(math.ceil(step / run.train.microbatch_tokens), parallel.pp)
-    return Cost(work, parallel, max(row, math.ceil(step / count)), count, run.train.recompute, run.optim.offload)
+    samples = run.rollout.samples if run.online else 1
+    tokens = sum((len(sample.tokens) + new) * samples for group in job.batch(1) for sample in group)
+    step_tokens = tokens / (run.parallel.dp or 1)
+    return Cost(
+        work, run.parallel, row, recompute=run.train.recompute, offload=run.optim.offload, step_tokens=step_tokens
+    )
+
+
+def microbatch_size(job: Job, earlier: Run | None = None) -> MicrobatchSize:
+    """Resolve `auto` in the job's microbatch size. `earlier` has the settings of the run that it resumes."""
+    cost, memory = _one_row(job), ranks.memory_of_one(job.ranks)
+
+    def size_of(run: Run) -> MicrobatchSize:
+        given = run.train.microbatch_tokens, run.train.max_microbatch_tokens
+        return choose_size(*given, lambda tokens: replace(cost, tokens=tokens), memory)
+
+    def footprint(run: Run) -> object:
+        return run.parallel.model_dump(), run.precision, run.train.recompute, run.optim.offload
+
+    run, chosen = job.run, size_of(job.run)
+    if earlier is None or {run.train.microbatch_tokens, run.train.max_microbatch_tokens} != {"auto"}:
+        return chosen
+    stored = size_of(earlier)
+    if footprint(earlier) == footprint(run):
+        return stored
+    # The stored size may not fit in the new layout.
+    return MicrobatchSize(min(stored.tokens, chosen.limit), min(stored.limit, chosen.limit))
+
+
+def with_size(job: Job, size: MicrobatchSize) -> Job:
+    train = job.run.train.model_copy(update={"microbatch_tokens": size.tokens, "max_microbatch_tokens": size.limit})
+    return replace(job, run=job.run.model_copy(update={"train": train}))
+
+
+def cost_of(job: Job) -> Cost:
+    """Estimate a step at the job's largest microbatch, leaving aside any growth for a shared prefix."""
+    cost = _one_row(job)
+    assert cost.step_tokens
+    count = max(math.ceil(cost.step_tokens / microbatch_size(job).tokens), cost.parallel.pp)
+    return replace(cost, tokens=max(cost.tokens, math.ceil(cost.step_tokens / count)), microbatches=count)
 
 
 def warning(job: Job) -> str | None:
@@ -43,7 +81,10 @@ def warning(job: Job) -> str | None:
 def advice(job: Job) -> str:
     run, cost = job.run, cost_of(job)
     memory, experts = cost.fullest, job.checkpoint.architecture.experts
-    shorter = "train.microbatch_tokens" if cost.tokens <= run.train.microbatch_tokens else "data.max_length"
+    size = microbatch_size(job)
+    shorter = f"train.microbatch_tokens (now {size.tokens})" if cost.tokens <= size.limit else "data.max_length"
+    if cost.tokens <= size.limit > size.tokens:
+        shorter += f" and train.max_microbatch_tokens (now {size.limit})"
     for_activations = ["train.recompute=true"] * (not run.train.recompute) + [
         f"a lower {shorter}",
         "a higher parallel.cp",

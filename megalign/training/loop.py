@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
+from signal import Signals
 
 from megalign.bridge.quantize_settings import Ranges
 from megalign.data.sample import Group
@@ -190,15 +191,14 @@ class Loop:
 
     def _agree(self, late: bool) -> None:
         stall.progress()
-        signal = signals.received()
-        reason = signal.name if signal else "train.time_limit" * late
-        noticed = ranks.gather((reason, self.saver.failure is not None, time.time() - self.saved_at > SAVE_SECONDS))
-        reasons, failures, overdue = zip(*noticed, strict=True)
+        numbers, lates, failures, overdue = ranks.gather_numbers(
+            signals.received() or 0, late, self.saver.failure is not None, time.time() - self.saved_at > SAVE_SECONDS
+        )
         self.overdue = any(overdue)
         if any(failures):
             self.saver.wait()
-        if any(reasons):
-            raise Stop(max(reasons))
+        if any(lates) or any(numbers):
+            raise Stop("train.time_limit" if any(lates) else Signals(int(max(numbers))).name)
 
     def _log(self, line: Mapping[str, float]) -> None:
         self.progress.lines += 1

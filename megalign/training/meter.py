@@ -33,12 +33,16 @@ class Meter:
         with self._profiled(number) if records else nullcontext():
             started = time.perf_counter()
             yield metrics
-            metrics["seconds"] = time.perf_counter() - started
+            queued = time.perf_counter()
+            # This waits for the device, which is still running the optimizer's kernels.
+            flops, memory = ranks.gather_numbers(sum(work.flops for work in self.engines) / self.replica, peak_memory())
+            finished = time.perf_counter()
+        metrics["seconds"] = finished - started
         for work in self.engines:
             for phase, seconds in work.seconds.items():
                 phases[f"{phase}_seconds"] += seconds
-        own = sum(work.flops for work in self.engines) / self.replica, peak_memory()
-        flops, memory = zip(*ranks.gather(own), strict=True)
+        if "optimizer_seconds" in phases:
+            phases["optimizer_seconds"] += finished - queued
         speed = sum(flops) / len(flops) / sum(phases.values()) if phases else 0.0
         metrics |= phases | {"tflops": speed / 1e12, "mfu": speed / self.peak, "peak_memory": max(memory) / 2**30}
 

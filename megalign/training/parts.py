@@ -31,22 +31,34 @@ if TYPE_CHECKING:
 
 
 def engine_of(
-    run: Run, blueprint: Blueprint, optim: Optim, reference: Checkpoint | None = None, moe: Moe | None = None
+    run: Run,
+    blueprint: Blueprint,
+    optim: Optim,
+    reference: Checkpoint | None = None,
+    moe: Moe | None = None,
+    offload_when_idle: bool = False,
 ) -> "Engine":
     # Only ranks wait for Megatron's import, and only once every check has passed.
     from megalign.engine.engine import Engine
 
-    packing = run.train.model_dump(include={"microbatch_tokens", "share_prefixes"})
-    return Engine(blueprint, reference or blueprint.checkpoint, optim=optim, moe=moe or Moe(), **packing)
+    packing = run.train.model_dump(include={"microbatch_tokens", "max_microbatch_tokens", "share_prefixes"})
+    return Engine(
+        blueprint,
+        reference or blueprint.checkpoint,
+        optim=optim,
+        moe=moe or Moe(),
+        offload_when_idle=offload_when_idle,
+        **packing,
+    )
 
 
 def engines_of(job: Job) -> dict[str, "Engine"]:
     run = job.run
     engines = {POLICY: engine_of(run, job.blueprint, run.optim, job.reference, run.moe)}
     if job.critic and run.critic:
-        engines[CRITIC] = engine_of(run, job.critic, run.critic.optim)
+        engines[CRITIC] = engine_of(run, job.critic, run.critic.optim, offload_when_idle=True)
     if job.teacher:
-        engines[TEACHER] = engine_of(run, job.teacher, run.optim)
+        engines[TEACHER] = engine_of(run, job.teacher, run.optim, offload_when_idle=True)
     return engines
 
 

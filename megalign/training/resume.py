@@ -26,6 +26,7 @@ MAY_CHANGE = [
     "train.steps",
     "train.epochs",
     "train.microbatch_tokens",
+    "train.max_microbatch_tokens",
     "train.share_prefixes",
     "train.recompute",
     "train.eval_every",
@@ -101,6 +102,10 @@ def changes(before: Run, run: Run, fork: bool = False) -> list[str]:
     # A run may forget where it was forked from, but cannot take another origin.
     allowed += ["checkpoint.start_from"] * (fork or run.checkpoint.start_from is None)
     old, new = _flat(dump_run(before)), _flat(dump_run(run))
+    for key in ("train.microbatch_tokens", "train.max_microbatch_tokens"):
+        # `auto` keeps the stored size.
+        if "auto" in (old[key], new[key]):
+            new[key] = old[key]
     keys = new | old if _same("method", before.method, run.method) else ["method"]
     changed = {
         key: f"{key}: {old.get(key)} -> {new.get(key)}" for key in keys if not _same(key, old.get(key), new.get(key))
@@ -129,16 +134,24 @@ def check_before_loading(run: Run, folder: RunFolder) -> None:
         changes(parse_stored(find(start_from).index.settings), run, fork=True)
 
 
+def _starting_point(run: Run, folder: RunFolder) -> tuple[Saved | None, bool]:
+    """Return the checkpoint that the run would start from, and whether it is another run's."""
+    if run.checkpoint.start_from and not steps_in(folder.checkpoints) and folder.finished_step() is None:
+        return find(run.checkpoint.start_from), True
+    return next((saved for saved in map(_readable, steps_in(folder.checkpoints).values()) if saved), None), False
+
+
+def stored_settings(run: Run, folder: RunFolder) -> Run | None:
+    """Return the settings of the run that this one resumes or forks."""
+    earlier, (saved, _) = folder.earlier_run(), _starting_point(run, folder)
+    # Not config.yaml, which may be the very file that the user has edited and given to this command.
+    return parse_stored(saved.index.settings) if saved else earlier
+
+
 def check_start(job: Job, folder: RunFolder) -> bool:
     """Refuse a job that cannot go on from what is stored, and say what has changed. False if it has nothing to do."""
-    run, before, finished = job.run, folder.earlier_run(), folder.finished_step()
-    saved = next((saved for saved in map(_readable, steps_in(folder.checkpoints).values()) if saved), None)
-    fork = bool(run.checkpoint.start_from) and not steps_in(folder.checkpoints) and finished is None
-    if fork:
-        saved = find(str(run.checkpoint.start_from))
-    if saved:
-        # Not config.yaml, which may be the very file that the user has edited and given to this command.
-        before = parse_stored(saved.index.settings)
+    run, before, finished = job.run, stored_settings(job.run, folder), folder.finished_step()
+    saved, fork = _starting_point(run, folder)
     changed = changes(before, run, fork) if before else []
     if saved:
         _check_contents(job, saved, fork)

@@ -13,7 +13,7 @@ from pydantic import (
 from megalign.bridge.quantize_settings import Quantize
 from megalign.bridge.settings import Kernels, Lora, Parallel
 from megalign.data.settings import Data
-from megalign.engine.settings import MICROBATCH_TOKENS, Moe, Precision, ScheduledOptim
+from megalign.engine.settings import Moe, Precision, ScheduledOptim, Tokens
 from megalign.recipes import find_recipe
 from megalign.recipes.critic import CriticSettings
 from megalign.recipes.online import OnlineRecipe
@@ -32,8 +32,12 @@ class Train(Settings):
     """Passes over the data. May be a fraction."""
     batch_size: PositiveInt = 32
     """Rows a step over all ranks, any number. An epoch's last batch may be short."""
-    microbatch_tokens: PositiveInt = MICROBATCH_TOKENS
-    """Tokens in one pass: it sets activation memory, never the result. A longer row gets a pass of its own."""
+    microbatch_tokens: Tokens = "auto"
+    """The tokens in one microbatch. This sets the memory for activations, never the result. A longer row gets a
+    microbatch of its own. See docs/parallelism.md#microbatch-size."""
+    max_microbatch_tokens: Tokens = "auto"
+    """A microbatch may grow to this many tokens, so that a long shared prefix is computed once. `auto` is what fits in
+    memory, or `train.microbatch_tokens` if you have set that to a number."""
     share_prefixes: bool = True
     """Compute a common prefix once."""
     recompute: bool = False

@@ -4,6 +4,7 @@ import time
 from contextlib import ExitStack, closing
 
 from megalign.bridge.export import classifier_class
+from megalign.engine.sizing import MicrobatchSize
 from megalign.errors import OutOfMemoryError, UserError, first_line
 from megalign.platform import ranks, signals
 from megalign.platform.device import is_out_of_memory
@@ -36,8 +37,10 @@ def train(run: Run, started: float | None = None) -> None:
         job = Job.prepare(run)
         if leads and not locked:
             stack.enter_context(folder.locked())
-        if not ranks.from_leader(leads and _begin(job, folder)):
+        # Rank 0 alone reads the run folder, and every rank must pack alike even if their devices differ.
+        if not (size := ranks.from_leader(_begin(job, folder) if leads else None)):
             return
+        job = fit.with_size(job, MicrobatchSize(*size))
         stack.enter_context(signals.listening())
         try:
             run_on_ranks(job.ranks, train_rank, job, folder, deadline)
@@ -45,18 +48,21 @@ def train(run: Run, started: float | None = None) -> None:
             raise OutOfMemoryError(f"{error}\n{fit.advice(job)}") from None
 
 
-def _begin(job: Job, folder: RunFolder) -> bool:
-    """Say what will run. False if the run has finished already."""
+def _begin(job: Job, folder: RunFolder) -> MicrobatchSize | None:
+    """Say what will run, and return its microbatch size, or None if the run has finished already."""
+    job = fit.with_size(job, size := fit.microbatch_size(job, resume.stored_settings(job.run, folder)))
     sets = "".join(f"\n{name}: {data.summary()}" for name, data in job.data.named().items())
-    print(f"{job.describe()}\nkernels: {job.blueprint.kernel_choice.describe()}{sets}", flush=True)
+    kernels = f"{job.blueprint.attention.describe()}; {job.blueprint.kernel_choice.describe()}"
+    growth = f", or up to {size.limit:,} to share a long prefix" if size.limit > size.tokens else ""
+    print(f"{job.describe()}\nkernels: {kernels}\nmicrobatches: {size.tokens:,} tokens{growth}{sets}", flush=True)
     if not resume.check_start(job, folder):
-        return False
+        return None
     if warning := fit.warning(job):
         print(warning, flush=True)
     if job.checkpoint.scoring and not classifier_class(family := job.checkpoint.config.model_type):
         print(f"warning: transformers has no classifier of the type {family}: only `megalign score` will read this one")
     folder.write_config(job.run)
-    return True
+    return size
 
 
 def _report(folder: RunFolder) -> None:

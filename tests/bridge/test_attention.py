@@ -1,18 +1,23 @@
 """Each kernel against every sample attending on its own."""
 
-from itertools import pairwise
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
 
 from megalign import Sample
-from megalign.bridge import attention_kernels
+from megalign.bridge import attention_kernels, flex_attention
 from megalign.bridge.attention import Piece, Scoring, TreeAttention
-from megalign.bridge.attention_kernels import Flash, HostFlash, Tiled
+from megalign.bridge.attention_kernels import HostFlash, Tiled
+from megalign.bridge.context import deal_tokens
+from megalign.data.sample import samples_of
 from megalign.engine.tree import build_tree
-from megalign.platform.device import CUDA, device, has_flash_attention
+from megalign.platform.device import CUDA, device
+from tests import strategies
 
 HEADS, GROUPS, WIDTH, VALUE_WIDTH, SCALE = 6, 2, 16, 8, 0.2
 
@@ -39,7 +44,7 @@ def inputs(tree):
 
 
 def attend(kernel, tree, window, q, k, v):
-    pieces = [Piece.of(part) for part in kernel.split(tree.segments)]
+    pieces = [Piece.of(segment) for segment in tree.segments]
     return TreeAttention.apply(q, k, v, None, kernel, pieces, Scoring(SCALE, window), None)
 
 
@@ -73,54 +78,34 @@ def test_the_cpus_flash_attention_matches_sdpa(window, share, dtype, tolerance, 
     assert_matches_sdpa(HostFlash(), tree, window, torch.empty(0, dtype=dtype), tolerance)
 
 
-@every_mask
-@pytest.mark.skipif(not has_flash_attention(torch.bfloat16, WIDTH), reason="needs an Ampere or later GPU")
-def test_flash_attention_matches_sdpa(window, share):
-    like = torch.empty(0, dtype=torch.bfloat16, device=device())
-    assert_matches_sdpa(Flash(), prompt_with_answers(share=share), window, like, 1e-1)
+@given(strategies.groups, st.sampled_from([1, 2, 3]), st.sampled_from([None, 1, 5]))
+def test_the_mask_and_the_block_tables_of_flex_attention_show_each_query_its_path(groups, ranks, window):
+    tree = build_tree(samples_of(groups), True, 8 * ranks)
+    dealt, wanted = deal_tokens(tree.segments, ranks), np.zeros((len(tree.tokens),) * 2, bool)
+    for segment in tree.segments:
+        for depth in range(segment.shared, len(segment.path)):
+            wanted[segment.path[depth], segment.path[: depth + 1][-(window or 0) :]] = True
+    for rank in range(ranks):
+        with mock.patch.object(flex_attention, "BLOCK", 2):
+            mask = flex_attention.tree_masks(tree.segments, dealt, rank, [window])[window]
+        first, end, query_positions, key_positions = (each.cpu().numpy() for each in mask[:4])
+        queries = np.arange(dealt.shape[1])[:, None]
+        by_token = (first <= queries) & (queries < end) & (query_positions[:, None] - key_positions < (window or 999))
+        for side, flip in [("kv", False), ("q", True)]:
+            partly, wholly = (listed(mask.blocks, name, flip) for name in (side, f"full_{side}"))
+            np.testing.assert_array_equal(wholly | (partly & by_token), wanted[dealt[rank]][:, dealt.ravel()])
 
 
-@pytest.fixture
-def flash_operators_on_cpu():
-    """The two CUDA operators as documented, so that the dispatcher checks our arguments and pieces without a GPU."""
-
-    def varlen(q, k, v, query_bounds, key_bounds, most_queries, most_keys, dropout, causal, left, right, scale):
-        assert q.shape[-1] == v.shape[-1]
-        assert (query_bounds.dtype, dropout, causal, right) == (torch.int32, 0, True, 0)
-        assert (query_bounds.diff().max(), key_bounds.diff().max()) == (most_queries, most_keys)
-        spans = zip(pairwise(query_bounds), pairwise(key_bounds), strict=True)
-        return torch.cat([sdpa(q[a:b], k[c:d], v[c:d], left + 1, scale) for (a, b), (c, d) in spans])
-
-    def forward(*arguments, window_size_left, window_size_right, scale):
-        out = varlen(*arguments[:9], window_size_left, window_size_right, scale)
-        return out, torch.tensor(1.0), torch.tensor(2.0), torch.tensor(3.0), torch.empty(0)
-
-    def backward(grad, q, k, v, out, logsumexp, *arguments, window_size_left, window_size_right, scale):
-        *arguments, rng_state, unused = arguments
-        assert (logsumexp, rng_state, unused) == (1, 2, 3)
-        again, pull = torch.func.vjp(
-            lambda *qkv: varlen(*qkv, *arguments, window_size_left, window_size_right, scale), q, k, v
-        )
-        torch.testing.assert_close(out, again)
-        return pull(grad)
-
-    with torch.library._scoped_library("aten", "IMPL") as library:
-        library.impl("_flash_attention_forward", forward, "CPU")
-        library.impl("_flash_attention_backward", backward, "CPU")
-        yield
+def listed(blocks, name, flip):
+    """Return, for each query and key, whether the table lists their square of 2 by 2."""
+    counts, indices = (blocks[f"{name}_{part}"].cpu().numpy() for part in ("num_blocks", "indices"))
+    dense = np.array([np.isin(np.arange(len(row)), row[:count]) for row, count in zip(indices, counts, strict=True)])
+    return (dense.T if flip else dense).repeat(2, 0).repeat(2, 1)
 
 
-@every_mask
-@pytest.mark.usefixtures("flash_operators_on_cpu")
-def test_the_pieces_given_to_flash_attention_describe_the_tree(window, share):
-    assert_matches_sdpa(Flash(), prompt_with_answers(share=share), window, torch.empty(0), 1e-5)
-
-
-def test_gathered_keys_come_in_bounded_pieces_and_none_is_saved():
+def test_no_gathered_key_is_saved():
     tree = prompt_with_answers(prompt=400, answers=[3] * 16)
-    pieces = Flash().split(tree.segments)
-    assert max(sum(len(segment.path) for segment in piece) for piece in pieces) <= 2 * len(tree.tokens)
     saved = []
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda x: x):
-        attend(Tiled(), tree, None, *inputs(tree))
+        attend(Tiled(), tree, None, *(each.to(device()) for each in inputs(tree)))
     assert sum(tensor.numel() for tensor in saved) == len(tree.tokens) * (HEADS + GROUPS) * (WIDTH + VALUE_WIDTH)

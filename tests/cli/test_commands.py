@@ -1,5 +1,6 @@
 import io
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -140,10 +141,13 @@ def doctor_into(path):
 
 def test_doctor_names_the_versions_and_kernels(tmp_path):
     on_ranks({}, doctor_into, tmp_path / "report")
-    report = dict(line.split(None, 1) for line in (tmp_path / "report").read_text().splitlines())
+    report = dict(re.split(r"  +", line, maxsplit=1) for line in (tmp_path / "report").read_text().splitlines())
     assert report["megatron-core"].startswith("0.21")
     assert "Adam" in report["optimizer"]
-    assert report["kernels.apex"] == (absence("apex") or "available")
+    works = "works, and matches transformers"
+    assert report["all-reduce"] == "works on 1 rank"
+    assert report["training step"] == works
+    assert (report["kernels.apex"], report["kernels.grouped_gemm"]) == (absence("apex") or works, works)
     assert report["status"] == "ready"
 
 

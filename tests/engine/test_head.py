@@ -7,8 +7,17 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from megalign.engine import head
 from megalign.engine.divergence import Divergence, Lesson
 from megalign.engine.head import Softmax
+from megalign.platform.device import CUDA
 
 ALONE = SimpleNamespace(rank=lambda: 0, size=lambda: 1)
+pytestmark = pytest.mark.skipif(CUDA, reason="these use tensors on the CPU, and tests/cuda covers the compiled head")
+
+
+def gradients_of(found, hidden, weight, grad):
+    """The head adds the weight's gradient to `main_grad`, and gives autograd zeros."""
+    weight.main_grad = torch.ones(weight.shape)
+    of_hidden, of_weight = torch.autograd.grad(found, (hidden, weight), grad)
+    return of_hidden, weight.main_grad - 1 + of_weight
 
 
 class LargestResult(TorchDispatchMode):
@@ -35,7 +44,7 @@ def test_chunks_give_the_values_and_gradients_of_a_full_softmax_without_its_logi
     wanted = torch.stack([plain.log_prob(targets), plain.entropy()])[:kinds]
     with LargestResult() as largest:
         found = head.TargetLogprobs.apply(hidden, weight, targets, softmax, ALONE)
-        gradients = torch.autograd.grad(found, (hidden, weight), grad)
+        gradients = gradients_of(found, hidden, weight, grad)
     torch.testing.assert_close(found, wanted.float())
     for gradient, exact in zip(gradients, torch.autograd.grad(wanted, (hidden, weight), grad), strict=True):
         assert (gradient - exact).norm() < 1e-5 * exact.norm()
@@ -56,7 +65,7 @@ def test_chunks_give_the_kl_of_two_full_softmaxes_without_their_logits(reverse, 
     wanted = torch.distributions.kl_divergence(*(student, teacher) if reverse else (teacher, student))
     with LargestResult() as largest:
         found = Divergence.apply(hidden, weight, lesson, Softmax(4700, 3.0, 0.7), ALONE)
-        gradients = torch.autograd.grad(found, (hidden, weight), grad)
+        gradients = gradients_of(found, hidden, weight, grad)
     torch.testing.assert_close(found, wanted.float(), rtol=1e-5, atol=1e-5)
     for gradient, exact in zip(gradients, torch.autograd.grad(wanted, (hidden, weight), grad), strict=True):
         assert (gradient - exact).norm() < 1e-5 * exact.norm()

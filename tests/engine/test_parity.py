@@ -118,8 +118,18 @@ def trained(folders):
 
 @cache
 def expected(method, folder, frozen):
-    wanted = reference.train(folder, method, random_steps(method), frozen)
-    return wanted["start"], wanted
+    return reference.train(folder, method, random_steps(method), frozen)
+
+
+def differences(found, wanted):
+    """Return the four relative differences that `TOLERANCES` bounds."""
+    start = wanted["start"]
+    assert found["gradients"].keys() == start.keys() <= found["weights"].keys()
+    return [
+        *(np.abs(np.divide(found[key], wanted[key]) - 1).max() for key in ("losses", "norms")),
+        np.max([distance(found["gradients"][name], wanted["gradients"][name]) for name in start]),
+        distance(*(np.concatenate([(run["weights"][n] - start[n]).ravel() for n in start]) for run in (found, wanted))),
+    ]
 
 
 @pytest.mark.parametrize(
@@ -132,13 +142,7 @@ def expected(method, folder, frozen):
 )
 def test_three_steps_match_transformers(number, case, trained, folders, record_property):
     first, *others = (results[LAYOUTS[number][1].index(case)] for results in trained(number))
-    start, wanted = expected(case.method, *folders(case))
-    assert first["gradients"].keys() == start.keys() <= first["weights"].keys()
-    worst = [
-        *(np.abs(np.divide(first[key], wanted[key]) - 1).max() for key in ("losses", "norms")),
-        np.max([distance(first["gradients"][name], wanted["gradients"][name]) for name in start]),
-        distance(*(np.concatenate([(run["weights"][n] - start[n]).ravel() for n in start]) for run in (first, wanted))),
-    ]
+    worst = differences(first, expected(case.method, *folders(case)))
     record_property("worst", [float(value) for value in worst])
     assert np.less_equal(worst, TOLERANCES[case.precision]).all(), worst
     for other in others:

@@ -1,6 +1,7 @@
 """Transformer Engine, Apex and the offloaded optimizer. Those that need a GPU or a package skip without it."""
 
 from contextlib import nullcontext
+from dataclasses import replace
 from types import SimpleNamespace
 from unittest import mock
 
@@ -18,6 +19,7 @@ from tests.runs import metrics_of, results_of, train_all
 
 # FP8 needs every width to be a multiple of 16.
 WIDE = {"hidden_size": 128, "intermediate_size": 256, "head_dim": 32}
+ON_A_GPU = KernelChoice(grouped_gemm=True, gradient_accumulation_fusion=True)
 
 
 def needs(package):
@@ -36,11 +38,12 @@ def installed(monkeypatch):
 
 def test_what_is_installed_is_used_unless_it_is_turned_off_or_would_round_fp32(installed):
     installed(*kernels.MODULES.values())
-    assert choose_kernels("bf16") == choose_kernels("fp8") == KernelChoice(transformer_engine=True, apex=True)
-    assert choose_kernels("fp32") == KernelChoice(apex=True)
-    assert choose_kernels("bf16", False, False) == KernelChoice()
+    assert choose_kernels("bf16") == choose_kernels("fp8") == replace(ON_A_GPU, transformer_engine=True, apex=True)
+    assert choose_kernels("fp32") == replace(ON_A_GPU, apex=True)
+    assert choose_kernels("bf16", False, False) == ON_A_GPU
+    assert choose_kernels("bf16", False, grouped_gemm=False, gradient_accumulation_fusion=False) == KernelChoice()
     installed("apex")
-    assert choose_kernels("bf16") == KernelChoice()
+    assert choose_kernels("bf16") == ON_A_GPU
 
 
 @pytest.mark.parametrize(
@@ -85,7 +88,7 @@ def test_optional_kernels_give_the_gradients_of_transformers(family, options, to
     options = options | {"kernels": Kernels(transformer_engine=not apex, apex=apex)}
     ((loss, gradients, homes, fused),) = on_ranks({}, first_step, folder, options)
     wanted = reference.train(folder, "sft", random_steps("sft")[:1])
-    assert ("transformer_engine" in homes, fused) == (not apex, apex)
+    assert ("transformer_engine" in homes, fused) == (not apex, True)
     assert loss == pytest.approx(wanted["losses"][0], rel=tolerance)
     found, exact = (
         np.concatenate([each[name].ravel() for name in gradients]) for each in (gradients, wanted["gradients"])

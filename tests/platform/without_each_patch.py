@@ -2,7 +2,6 @@
 
 import importlib
 import json
-import math
 import multiprocessing
 import os
 import sys
@@ -26,20 +25,17 @@ def step_without(skipped, folder):
             patch()
     engine = engine_for(folder, LAYOUT, recompute=True)
     engine.forward_backward(random_steps("sft")[0], lambda out, batch: Loss(batch.token_mean(-out.logprobs)))
-    engine.step()
-
-    from megatron.core.distributed import param_and_grad_buffer as buffers
-    from megatron.core.optimizer.clip_grads import get_grad_norm_fp32
-    from megatron.core.parallel_state import get_tensor_model_parallel_group
-
-    whole, alone = torch.ones(8), get_tensor_model_parallel_group()
     with torch.profiler.profile() as profile:
-        buffers.dist_reduce_scatter_func(whole, whole, group=alone)
-        buffers.dist_all_gather_func(whole, whole, group=alone)
-    assert "aten::copy_" not in {event.name for event in profile.events()}
+        engine.step()
 
-    norm = get_grad_norm_fp32([torch.full((2**24,), 0.1)])
-    assert math.isclose(norm, 0.1 * 2**13, rel_tol=1e-5), norm
+    return {event.name for event in profile.events()}
+
+
+def uses_no_coalesced_gather(skipped, folder):
+    """gloo's race is too rare to wait for, so this looks for the call that has it."""
+    names = step_without(skipped, folder)
+    assert any("allgather" in name for name in names)
+    assert not [name for name in names if "allgather" in name and "coalesced" in name]
 
 
 def works(count, work, *args):
@@ -63,5 +59,5 @@ if __name__ == "__main__":
     with mock.patch.object(cpu, "patch_megatron"):
         importlib.import_module("megalign.platform.adapt")
     for skipped in ["nothing", *(patch.__name__ for patch in cpu.PATCHES)]:
-        results[skipped] = works(4, step_without, skipped, sys.argv[1])
+        results[skipped] = works(4, uses_no_coalesced_gather, skipped, sys.argv[1])
     Path(sys.argv[2]).write_text(json.dumps(results))

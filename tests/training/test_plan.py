@@ -5,12 +5,12 @@ import pytest
 import torch
 from transformers import AutoConfig
 
-from benchmarks.plans import MODELS
+from benchmarks.shapes import MODELS
 from megalign import Parallel
 from megalign.bridge.architecture import read_architecture
+from megalign.engine.cost import Cost, Workload
 from megalign.training import fit
 from megalign.training.config import load_run
-from megalign.training.cost import Cost, Workload
 from megalign.training.job import Job
 from megalign.training.plan import Cluster, Search
 from tests.bridge.test_vocabulary import CHATML
@@ -41,7 +41,7 @@ def test_the_layouts_fit_come_best_first_and_keep_what_the_user_set(llama):
     def best(gib, *arguments):
         search = Search(load_run("sft", ["model=m", *arguments], needs_data=False), llama, Cluster(8, gib * 2**30, 8))
         found = search.fitting(search.costs(), 100)
-        assert all(cost.fullest.total <= 0.9 * gib * 2**30 for cost in found)
+        assert all(cost.fullest.total <= 0.85 * gib * 2**30 for cost in found)
         order = [(cost.offload, search.seconds(cost)) for cost in found]
         assert order == sorted(order)
         return found

@@ -2,15 +2,19 @@
 
 import math
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from megalign.bridge.adapters import Adapters, all_shapes, learns
 from megalign.bridge.architecture import EMBEDDING, HEAD, Architecture, Layer, is_expert, layer_of
 from megalign.bridge.layout import padded_vocabulary, stage_layers
 from megalign.bridge.settings import Parallel
-from megalign.platform.device import GPU_CHUNK_ELEMENTS, HOST_CHUNK_ELEMENTS
-from megalign.training.settings import Run
+from megalign.platform.device import GPU_HEAD_COLUMNS, HOST_CHUNK_ELEMENTS
+
+MANY_MICROBATCHES = 1024
+"""Enough to fill any pipeline."""
+PROCESS_BYTES = 4 * 2**30
+"""An allowance for a rank's libraries and its CUDA context in host memory."""
 
 
 @dataclass(frozen=True)
@@ -24,38 +28,8 @@ class Workload:
     on_gpu: bool
     generating: float = 0
     """Bytes that an in-process generator holds, while no activations are."""
-    critic: bool = False
-    """It is taken to be as large as the model."""
-    teacher: int = 0
-    """Its weights, which are taken to be shared out evenly."""
-
-    @classmethod
-    def of(
-        cls,
-        run: Run,
-        model: Architecture,
-        element: int,
-        on_gpu: bool,
-        ranks: int,
-        tokens: int,
-        teacher: Architecture | None = None,
-    ) -> "Workload":
-        """`tokens` is the length of a sample."""
-        reference = run.wants.reference and getattr(run.recipe, "kl", 1) > 0
-        answers = min(run.rollout.batch_size, math.ceil(run.train.batch_size * run.rollout.samples / ranks))
-        cache = answers * tokens * len(model.layers) * model.key_value_heads * (model.head_width + model.value_width)
-        generates = (run.online and not run.rollout.urls) or bool(run.wants.trace)
-        generating = (sum(map(math.prod, model.shapes.values())) + cache) * element * generates
-        return cls(
-            model,
-            Adapters.of(run.lora, model, run.seed),
-            element,
-            reference,
-            on_gpu,
-            generating,
-            bool(run.critic and not run.critic.url),
-            sum(map(math.prod, teacher.shapes.values())) if teacher else 0,
-        )
+    critic: "Workload | None" = None
+    teacher: "Workload | None" = None
 
     @cached_property
     def tally(self) -> dict[object, Counter[tuple[str, bool]]]:
@@ -91,10 +65,12 @@ class Cost:
     parallel: Parallel
     tokens: int
     """In a microbatch."""
-    microbatches: int
-    """Of one replica in one step."""
+    microbatches: int = MANY_MICROBATCHES
+    """The microbatches that one data-parallel replica runs in a step."""
     recompute: bool = False
     offload: bool = False
+    step_tokens: float | None = None
+    """The tokens of one replica in one step, if its microbatches are not all full."""
 
     @cached_property
     def memory(self) -> list[Memory]:
@@ -163,20 +139,85 @@ class Cost:
                 counts[kind == "expert"] += count * shares[kind] * (trained or not learning)
         return counts[0], counts[1]
 
-    def _memory(self, rank: int) -> Memory:
+    def _state(self, rank: int) -> Memory:
+        """Return what the model itself holds between its passes."""
         element, (dense, expert) = self.work.element, self._elements(rank, learning=True)
-        # Two moments, and below fp32 a master weight.
-        state = 0 if self.offload and self.work.on_gpu else 8 + 4 * (element < 4)
-        reference = (dense + expert) * element * (self.work.reference and not self.work.adapters)
-        models, peak = 1 + self.work.critic, max(self._peak(rank), self.work.generating)
-        teacher = self.work.teacher / (self.parallel.tp * self.parallel.pp)
-        return Memory(
-            weights=(models * sum(self._elements(rank, learning=False)) + teacher) * element,
-            gradients=models * 4 * (dense + expert),
-            optimizer=models * state * (dense / self._replicas + expert / self._expert_replicas),
-            # A GPU holds the reference only while it holds no activations. The host holds it all the time.
-            activations=max(peak, reference) if self.work.on_gpu else peak + reference,
-        )
+        optimizer = 0 if self.offload and self.work.on_gpu else self._optimizer_bytes(rank)
+        return Memory(sum(self._elements(rank, learning=False)) * element, 4 * (dense + expert), optimizer, 0)
+
+    def _share(self, rank: int, learning: bool) -> float:
+        """Count a pipeline rank's weights once they are shared out over the data-parallel ranks."""
+        dense, expert = self._elements(rank, learning)
+        return dense / self._replicas + expert / self._expert_replicas
+
+    def _optimizer_bytes(self, rank: int) -> float:
+        """Adam keeps two moments, and below fp32 a master weight."""
+        return (8 if self.work.element == 4 else 12) * self._share(rank, learning=True)
+
+    def _beside(self, work: Workload | None) -> "Cost | None":
+        return replace(self, work=work, offload=False) if work else None
+
+    def _memory(self, rank: int) -> Memory:
+        work, critic, teacher = self.work, self._beside(self.work.critic), self._beside(self.work.teacher)
+        # What is idle waits in host memory, which is the same memory on a CPU.
+        idle = 0 if work.on_gpu else self.idle_bytes(rank)
+        peaks = [self._peak(rank), work.generating]
+        if work.reference and not work.adapters and (work.on_gpu or self._replicas > 1):
+            peaks.append(self._state(rank).weights + self._forward_peak(rank))
+        if critic:
+            peaks.append(critic._peak(rank) + (critic._state(rank).total if work.on_gpu else 0))
+        if teacher:
+            # Its hidden states for the whole step, and a copy of its head, wait for the student on the last stage.
+            row = teacher.work.model.hidden_size * work.element
+            head = work.model.vocab_size / self.parallel.tp if work.on_gpu else 0
+            tokens = self.tokens * self.microbatches if self.step_tokens is None else self.step_tokens
+            kept = (tokens / self.parallel.cp + head) * row if rank == self.parallel.pp - 1 else 0
+            weights = teacher._state(rank).weights if work.on_gpu else 0
+            peaks += [kept + weights + teacher._forward_peak(rank), kept + self._peak(rank)]
+        return replace(self._state(rank), activations=idle + max(peaks))
+
+    def idle_bytes(self, rank: int) -> float:
+        """Return what the reference, a critic and a teacher take on this rank while they do not run."""
+        work = self.work
+        total = work.element * self._share(rank, learning=True) if work.reference and not work.adapters else 0
+        if critic := self._beside(work.critic):
+            sharded = work.element * critic._share(rank, learning=False) + critic._optimizer_bytes(rank)
+            total += sharded if work.on_gpu else critic._state(rank).total
+        if teacher := self._beside(work.teacher):
+            total += work.element * teacher._share(rank, False) if work.on_gpu else teacher._state(rank).weights
+        return total
+
+    def host_memory(self) -> float:
+        """Return the most host memory, in bytes, that a rank with a GPU takes, which is while it saves a checkpoint."""
+
+        def of(rank: int) -> float:
+            trained = self._share(rank, learning=True)
+            critic = self._beside(self.work.critic)
+            snapshot = 12 * (trained + (critic._share(rank, learning=True) if critic else 0))
+            # An offloaded optimizer keeps the weights, the gradients and two moments, all in fp32.
+            return PROCESS_BYTES + self.idle_bytes(rank) + snapshot + (16 * trained if self.offload else 0)
+
+        return max(map(of, range(self.parallel.pp)))
+
+    def _head(self) -> float:
+        """Return the bytes of the head's working tensors: a few copies of its input, and chunks of logits."""
+        model, element, tokens = self.work.model, self.work.element, self.tokens / self.parallel.cp
+        vocabulary = model.vocab_size / self.parallel.tp if model.writes else 0
+        if self.work.on_gpu:
+            # A chunk's products and their gradient are still there while the next chunk's are made.
+            chunks = (4 if self.work.teacher else 3) * element * tokens * min(GPU_HEAD_COLUMNS, vocabulary)
+        else:
+            chunks = 12 * min(HOST_CHUNK_ELEMENTS, vocabulary * tokens)
+        return tokens * model.hidden_size * (2 * element + 4) + chunks
+
+    def _layer(self) -> float:
+        """Return the bytes of the tensors that exist only while one layer runs."""
+        model = self.work.model
+        widest = max(model.mlp_width / self.parallel.tp, model.hidden_size)
+        return 4 * widest * self.work.element * self.tokens / self.parallel.cp
+
+    def _forward_peak(self, rank: int) -> float:
+        return max(self._layer(), self._head() if rank == self.parallel.pp - 1 else 0)
 
     def _peak(self, rank: int) -> float:
         model, parallel, element = self.work.model, self.parallel, self.work.element
@@ -188,17 +229,12 @@ class Cost:
         ahead = (
             parallel.pp - rank if parallel.vpp == 1 else 2 * (parallel.pp - rank) - 1 + (parallel.vpp - 1) * parallel.pp
         )
-        held = min(ahead, self.microbatches * parallel.vpp) * (stage + row / self._sequence)
-        widest = max(model.mlp_width / parallel.tp, model.hidden_size)
-        layer = tokens * (max(kept) * self.recompute + 4 * widest * element)
-        # The head's gradient waits whole, beside one chunk of logits and their gradient.
-        vocabulary = model.vocab_size / parallel.tp
-        chunk = min(GPU_CHUNK_ELEMENTS if self.work.on_gpu else HOST_CHUNK_ELEMENTS, vocabulary * tokens)
-        table = vocabulary * row * any(learns(name, self.work.adapters) for name in (EMBEDDING, HEAD))
-        if rank < parallel.pp - 1:
-            return tokens * held + max(layer, table * (rank == 0))
-        head = tokens * (3 * row + 4 * model.hidden_size) + 12 * chunk
-        return tokens * held + (table + max(layer, head) if model.tie_word_embeddings else max(layer, table + head))
+        one = tokens * (stage + row / self._sequence)
+        held = min(ahead, self.microbatches * parallel.vpp) * one
+        layer = tokens * max(kept) * self.recompute + self._layer()
+        # The embedding's gradient is whole for a moment, after its microbatch's activations are gone.
+        table = model.vocab_size / parallel.tp * row if rank == 0 and learns(EMBEDDING, self.work.adapters) else 0
+        return held + max(layer, table - one, self._head() if rank == parallel.pp - 1 else 0)
 
     def _kept(self, layer: Layer) -> float:
         """Bytes that a layer keeps for its backward pass, for each token of its context-parallel rank."""
@@ -206,9 +242,8 @@ class Cost:
         hidden = model.hidden_size / self._sequence
         queries, outputs = (model.heads * width / tp for width in (model.head_width, model.value_width))
         keys, values = (model.key_value_heads * width / tp for width in (model.head_width, model.value_width))
-        # A fused norm keeps its input. Gemma's, and a CPU's in bf16, keep it in fp32, and on a CPU the result too.
-        fused = not model.offset_norms and (self.work.on_gpu or element == 4)
-        norm = element if fused else 4 if self.work.on_gpu else 8
+        # A fused norm keeps its input. On a CPU, Gemma's norms and those in bf16 keep it and the result, in fp32.
+        norm = element if self.work.on_gpu or (element == 4 and not model.offset_norms) else 8
         normed = 2 * (model.pre_norms + model.post_norms) * hidden + (queries + keys) * bool(model.qk_norm)
         plain = queries + keys + values + outputs + 2 * hidden * model.pre_norms + values * bool(model.qk_norm)
         if model.latent:

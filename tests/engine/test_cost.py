@@ -11,8 +11,8 @@ from torch.utils._pytree import tree_leaves
 from megalign import Lora, Loss, Parallel, Sample
 from megalign.bridge.adapters import Adapters
 from megalign.bridge.checkpoint import Checkpoint
+from megalign.engine.cost import Cost, Workload
 from megalign.platform.device import CUDA
-from megalign.training.cost import Cost, Workload
 from tests.ranks import engine_for, layout_name, on_ranks
 
 SIZES = {"hidden_size": 256, "intermediate_size": 768, "num_attention_heads": 8, "vocab_size": 2000}

@@ -1,0 +1,77 @@
+"""Bring the results of a pass from the ranks that computed them to every rank, in one tensor and one wait."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from itertools import accumulate
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from megalign.data.sample import Group, samples_of
+from megalign.engine.loss import Outputs
+from megalign.platform import ranks
+from megalign.platform.device import device, on_device
+
+PER_SAMPLE = "scores"
+"""The one output that has a value for each sample. The others have one for each scored token."""
+
+
+def _summed_over_ranks(tensor: Tensor) -> Tensor:
+    if ranks.world_size() > 1:
+        dist.all_reduce(tensor)
+    return tensor.cpu()
+
+
+class MetricSums:
+    """Adds up metrics over microbatches and ranks. Only the last stage runs the loss, so only it knows their names."""
+
+    def __init__(self) -> None:
+        self.names: list[str] = []
+        """Every name that any rank has reported so far. The list is the same on all the ranks."""
+
+    def __call__(self, shares: Iterable[tuple[str, Tensor]]) -> dict[str, float]:
+        """Every rank calls it with the terms that it contributes, each a tensor of one element."""
+        terms = defaultdict(list)
+        for name, share in shares:
+            terms[name].append((on_device(share) if share.is_cpu else share).double().reshape(()))
+        sums = {name: torch.stack(each).sum() for name, each in terms.items()}
+        zero = torch.zeros((), dtype=torch.float64, device=device())
+        while True:
+            new = [name for name in sums if name not in self.names]
+            flags = on_device(np.array([len(new), *(name in sums for name in self.names)], np.float64))
+            values = torch.stack([zero, *(sums.get(name, zero) for name in self.names)])
+            (unknown, *reported), (_, *totals) = _summed_over_ranks(torch.stack([flags, values])).tolist()
+            if not unknown:
+                return {name: total for name, total, count in zip(self.names, totals, reported, strict=True) if count}
+            self.names += dict.fromkeys(name for part in ranks.gather(new) for name in part)
+
+
+class OutputTable:
+    """The outputs of all of a call's samples in one flat tensor, whose layout every rank works out for itself."""
+
+    def __init__(self, groups: Sequence[Group], names: Sequence[str]) -> None:
+        self.first_samples = list(accumulate(map(len, groups), initial=0))
+        scored = np.array([sample.scored for sample in samples_of(groups)], np.int64)
+        self.counts = {name: np.ones_like(scored) if name == PER_SAMPLE else scored for name in names}
+        lengths = np.concatenate(list(self.counts.values()))
+        self.starts = dict(zip(names, (lengths.cumsum() - lengths).reshape(len(names), -1), strict=True))
+        self.flat = torch.zeros(int(lengths.sum()), device=device())
+
+    def add(self, indices: list[int], outputs: Outputs) -> None:
+        """Store the outputs of the microbatch that has the groups with these indices."""
+        samples = np.concatenate([np.arange(*self.first_samples[index : index + 2]) for index in indices])
+        for name, padded in vars(outputs).items():
+            padded = padded[:, None] if name == PER_SAMPLE else padded
+            rows, columns = np.nonzero(np.arange(padded.shape[1]) < self.counts[name][samples, None])
+            places = on_device(self.starts[name][samples[rows]] + columns)
+            self.flat.index_copy_(0, places, padded[on_device(rows), on_device(columns)].float())
+
+    def gather(self) -> list[Outputs]:
+        """Every rank calls it, and gets each sample's outputs on the CPU."""
+        flat, outputs = _summed_over_ranks(self.flat), [dict[str, Tensor]() for _ in range(self.first_samples[-1])]
+        for name, counts in self.counts.items():
+            for own, start, count in zip(outputs, self.starts[name].tolist(), counts.tolist(), strict=True):
+                own[name] = (flat[start] if name == PER_SAMPLE else flat[start : start + count]).clone()
+        return [Outputs(**own) for own in outputs]

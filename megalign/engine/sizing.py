@@ -1,0 +1,38 @@
+"""Choose a microbatch's size from the model and the device's memory. Nothing is timed, so the choice repeats."""
+
+from bisect import bisect_left
+from collections.abc import Callable
+from typing import NamedTuple
+
+from megalign.engine.cost import Cost
+from megalign.engine.settings import Tokens
+
+SIZES = sorted(size << doublings for size in (256, 384) for doublings in range(10))
+"""The sizes to choose from, in tokens for each context-parallel rank."""
+CPU_TOKENS, GPU_TOKENS, PIPELINE_TOKENS = 1024, 16384, 4096
+"""Larger microbatches run no faster. A pipeline needs smaller ones, since its bubble grows as they get fewer."""
+USABLE = 0.85
+"""The share of the memory to fill. The rest is for CUDA's context, NCCL's buffers, fragmentation and errors."""
+
+
+class MicrobatchSize(NamedTuple):
+    tokens: int
+    """Microbatches are filled up to this many tokens."""
+    limit: int
+    """Samples that share a long prefix stay in one microbatch up to this many."""
+
+
+def choose_size(tokens: Tokens, limit: Tokens, cost_at: Callable[[int], Cost], memory: float) -> MicrobatchSize:
+    """Resolve `auto` in `train.microbatch_tokens` and `train.max_microbatch_tokens`.
+
+    `cost_at` estimates a step whose microbatches have so many tokens, and `memory` is the bytes that one rank may use.
+    """
+    if tokens != "auto":
+        return MicrobatchSize(tokens, tokens if limit == "auto" else limit)
+    layout = cost_at(SIZES[0])
+    if limit == "auto":
+        sizes = [size * layout.parallel.cp for size in SIZES]
+        fitting = bisect_left(sizes, True, key=lambda size: cost_at(size).fullest.total > USABLE * memory)
+        limit = sizes[max(0, fitting - 1)]
+    enough = CPU_TOKENS if not layout.work.on_gpu else PIPELINE_TOKENS if layout.parallel.pp > 1 else GPU_TOKENS
+    return MicrobatchSize(min(limit, enough * layout.parallel.cp), limit)
