@@ -25,6 +25,8 @@ class Race:
     """Whether an online method's sampling is timed."""
     lead: float = 1.6
     """Roughly the ratio to expect. The longer run gets the longer turns, so that both span one stretch of time."""
+    programs: tuple[list[str], list[str]] = (["-m", "megalign"], ["-m", "benchmarks.peer"])
+    """Python's arguments that start megalign and TRL."""
 
     def megalign(self, folder: Path, model: str, steps: int, turn: float, **more: Any) -> Contender:
         """`folder` holds rows.jsonl. Only a run without `more` settings leaves its answers for TRL."""
@@ -45,7 +47,7 @@ class Race:
             settings |= {"rollout.samples": SAMPLES, "rollout.max_new_tokens": NEW_TOKENS}
         arguments = [f"{key}={value}" for key, value in (settings | self.ours | more).items()]
         environment = {"ANSWERS": str(output if more else folder)}
-        return Contender("megalign", ["-m", "megalign", "train", method, *arguments], output, turn, environment)
+        return Contender("megalign", [*self.programs[0], "train", method, *arguments], output, turn, environment)
 
     def trl(self, folder: Path, model: str, steps: int, turn: float, settings: dict[str, Any]) -> Contender:
         output, online = folder / f"trl-{len(list(folder.iterdir()))}", self.method == "grpo"
@@ -56,9 +58,7 @@ class Race:
         given = {"method": self.method, "model": model, "rows": str(folder / "rows.jsonl"), "config": config}
         given |= {"answers": str(folder), "generates": self.generates}
         # megalign's command asks for huge pages, so the peer gets them too.
-        return Contender(
-            "TRL", ["-m", "benchmarks.peer", json.dumps(given)], output, turn, {"THP_MEM_ALLOC_ENABLE": "1"}
-        )
+        return Contender("TRL", [*self.programs[1], json.dumps(given)], output, turn, {"THP_MEM_ALLOC_ENABLE": "1"})
 
 
 def write_rows(folder: Path, rows: list[dict[str, Any]]) -> None:

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 from transformers import AutoConfig
 
-from benchmarks.plans import MODELS
+from benchmarks.shapes import MODELS
 from megalign import UserError
 from megalign.bridge.architecture import read_architecture
 from megalign.cli.recipes import recipes
@@ -13,13 +13,10 @@ from megalign.training.config import load_run
 from megalign.training.plan import Cluster, Search
 
 FOLDER = Path(__file__).parents[1] / "recipes"
-QWEN3 = {"model_type": "qwen3", "vocab_size": 151936, "head_dim": 128}
 SHAPES = {
     "meta-llama/Llama-3.1-8B-Instruct": MODELS["Llama 3.1 8B"],
     "meta-llama/Llama-3.1-70B-Instruct": MODELS["Llama 3.1 70B"],
-    "Qwen/Qwen3-0.6B": QWEN3
-    | {"hidden_size": 1024, "intermediate_size": 3072, "num_hidden_layers": 28, "tie_word_embeddings": True}
-    | {"num_attention_heads": 16, "num_key_value_heads": 8},
+    "Qwen/Qwen3-0.6B": MODELS["Qwen3-0.6B"],
     "Qwen/Qwen3-30B-A3B": MODELS["Qwen3-235B-A22B"]
     | {"hidden_size": 2048, "moe_intermediate_size": 768, "num_hidden_layers": 48, "num_attention_heads": 32},
 }

@@ -2,11 +2,11 @@
 
 import math
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from megalign.bridge.adapters import Adapters, all_shapes, learns
-from megalign.bridge.architecture import EMBEDDING, HEAD, Architecture, Layer, is_expert, layer_of
+from megalign.bridge.architecture import EMBEDDING, HEAD, Architecture, is_expert, layer_of
 from megalign.bridge.layout import padded_vocabulary, stage_layers
 from megalign.bridge.settings import Parallel
 from megalign.platform.device import GPU_HEAD_COLUMNS, HOST_CHUNK_ELEMENTS
@@ -30,6 +30,8 @@ class Workload:
     """Bytes that an in-process generator holds, while no activations are."""
     critic: "Workload | None" = None
     teacher: "Workload | None" = None
+    counted: dict[object, tuple[float, float]] = field(default_factory=dict, init=False, compare=False, repr=False)
+    """The weights of each split of the model, which a search over layouts asks for many times."""
 
     @cached_property
     def tally(self) -> dict[object, Counter[tuple[str, bool]]]:
@@ -124,10 +126,20 @@ class Cost:
         return self.work.model.experts.active if self.work.model.experts else 0
 
     def stages(self, rank: int) -> list[range]:
-        return stage_layers(len(self.work.model.layers), self.parallel.pp * self.parallel.vpp)[rank :: self.parallel.pp]
+        return self._all_stages[rank :: self.parallel.pp]
+
+    @cached_property
+    def _all_stages(self) -> list[range]:
+        return stage_layers(len(self.work.model.layers), self.parallel.pp * self.parallel.vpp)
 
     def _elements(self, rank: int, learning: bool) -> tuple[float, float]:
-        """A pipeline rank's weights outside experts and in them: those that learn, or all."""
+        """Count a pipeline rank's weights outside experts and in them: those that learn, or all."""
+        parallel, known = self.parallel, self.work.counted
+        if (key := (parallel.tp, parallel.pp, parallel.vpp, parallel.ep, rank, learning)) not in known:
+            known[key] = self._count_elements(rank, learning)
+        return known[key]
+
+    def _count_elements(self, rank: int, learning: bool) -> tuple[float, float]:
         model, parallel, last = self.work.model, self.parallel, rank == self.parallel.pp - 1
         places: list[object] = [number for stage in self.stages(rank) for number in stage]
         places += [EMBEDDING] * (rank == 0 or (last and model.tie_word_embeddings)) + [HEAD] * last
@@ -222,7 +234,7 @@ class Cost:
     def _peak(self, rank: int) -> float:
         model, parallel, element = self.work.model, self.parallel, self.work.element
         tokens, stages = self.tokens / parallel.cp, self.stages(rank)
-        kept = [self._kept(model.layers[number]) for stage in stages for number in stage]
+        kept = [self._kept_by_kind[model.layers[number].sparse] for stage in stages for number in stage]
         row = model.hidden_size * element
         stage = (len(kept) * row / self._sequence if self.recompute else sum(kept)) / parallel.vpp
         # Forward passes that are still waiting for their backward pass, with the first of those under way.
@@ -236,7 +248,11 @@ class Cost:
         table = model.vocab_size / parallel.tp * row if rank == 0 and learns(EMBEDDING, self.work.adapters) else 0
         return held + max(layer, table - one, self._head() if rank == parallel.pp - 1 else 0)
 
-    def _kept(self, layer: Layer) -> float:
+    @cached_property
+    def _kept_by_kind(self) -> dict[bool, float]:
+        return {sparse: self._kept(sparse) for sparse in (False, True)}
+
+    def _kept(self, sparse: bool) -> float:
         """Bytes that a layer keeps for its backward pass, for each token of its context-parallel rank."""
         model, tp, element = self.work.model, self.parallel.tp, self.work.element
         hidden = model.hidden_size / self._sequence
@@ -251,7 +267,7 @@ class Cost:
             normed, plain = normed + ranks, plain + ranks
         # A gated MLP keeps both projections and their product, and more if its activation is not fused.
         copies = 3 if model.activation == "silu" else 4
-        if layer.sparse and (experts := model.experts):
+        if sparse and (experts := model.experts):
             routed = model.hidden_size + (8 if experts.clamped_glu else copies) * experts.width
             plain += experts.active * routed / self._sequence + copies * experts.shared_width / tp
         else:

@@ -35,7 +35,7 @@ from megalign.engine.readout import output_names
 from megalign.engine.reference import ReferenceWeights
 from megalign.engine.results import MetricSums, OutputTable
 from megalign.engine.schedule import Question, Schedule
-from megalign.engine.settings import Moe, Optim, Precision, Tokens
+from megalign.engine.settings import INFERENCE_TOKENS, Moe, Optim, Precision, Tokens
 from megalign.engine.sizing import MicrobatchSize, choose_size
 from megalign.engine.storage import Snapshot
 from megalign.engine.tree import Tree
@@ -298,13 +298,14 @@ class Engine:
             self._optimizer.settle()
 
     def _microbatch_size(self, tokens: Tokens, limit: Tokens) -> MicrobatchSize:
-        plan = self._blueprint
-        element = self._model.config.params_dtype.itemsize
-        work = Workload(plan.checkpoint.architecture, plan.adapters, element, reference=True, on_gpu=has_own_memory())
-        cost_at = partial(Cost, work, plan.parallel, recompute=plan.recompute, offload=self._optim.offload)
+        blueprint, element = self._blueprint, self._model.config.params_dtype.itemsize
+        model = blueprint.checkpoint.architecture
+        work = Workload(model, blueprint.adapters, element, reference=True, on_gpu=has_own_memory())
+        cost_at = partial(Cost, work, blueprint.parallel, recompute=blueprint.recompute, offload=self._optim.offload)
         # Every rank must pack alike, even if their devices differ.
-        (memory,) = ranks.gather_numbers(ranks.memory_of_one(ranks.world_size()))
-        return choose_size(tokens, limit, cost_at, min(memory))
+        memory = min(*ranks.gather_numbers(ranks.memory_of_one(ranks.world_size())))
+        can_train = cost_at(0).fullest.total <= memory
+        return choose_size(INFERENCE_TOKENS if tokens == "auto" and not can_train else tokens, limit, cost_at, memory)
 
     @contextmanager
     def _on_device(self, training: bool = False) -> Iterator[None]:

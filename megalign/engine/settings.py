@@ -1,9 +1,10 @@
 """The settings of an Engine's own. Importing them costs nothing."""
 
 import math
-from typing import Annotated, Literal
+from collections.abc import Callable
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, ValidationError, WrapValidator
 
 from megalign.errors import UserError
 from megalign.settings import Settings
@@ -11,7 +12,17 @@ from megalign.settings import Settings
 Precision = Literal["auto", "fp32", "bf16", "fp8"]
 Beta = Annotated[float, Field(ge=0, lt=1)]
 
-Tokens = PositiveInt | Literal["auto"]
+
+def _tokens(value: Any, check: Callable[[Any], Any]) -> Any:
+    try:
+        return check(value)
+    except ValidationError:
+        raise ValueError("give a number of tokens above 0, or auto") from None
+
+
+Tokens = Annotated[PositiveInt | Literal["auto"], WrapValidator(_tokens)]
+INFERENCE_TOKENS = 4096
+"""What `auto` means for a model that is never trained, and so keeps no activations."""
 
 
 class Optim(Settings):

@@ -52,7 +52,7 @@ class EngineWorker(Worker):
 
     def load(self) -> None:
         if self.judge:
-            self.scorer = engine_of(self.settings.run, self.judge, Optim())
+            self.scorer = engine_of(self.settings.run.for_inference(), self.judge, Optim())
 
     def state(self) -> dict[str, Any]:
         return {"scores_chats": self.judge is not None}

@@ -48,7 +48,7 @@ def score(run: Run) -> str:
     own: dict[str, Any] = {"method": "reward", "recipe": RewardSettings(pooling=scoring.pooling)}
     if scoring.trace:
         own = {"recipe": run.recipe.model_copy(update={"pooling": scoring.pooling, **scoring.trace.model_dump()})}
-    job = Job.prepare(ScoreRun(**dict(run) | own))
+    job = Job.prepare(ScoreRun(**dict(run) | own).for_inference())
     if SCORE not in job.checkpoint.files:
         raise UserError(f"model {run.model} is no reward model: it has no {SCORE}")
     if ranks.rank() == 0:

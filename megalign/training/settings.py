@@ -1,6 +1,6 @@
 """All the settings of a run."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 from pydantic import (
     Field,
@@ -13,7 +13,7 @@ from pydantic import (
 from megalign.bridge.quantize_settings import Quantize
 from megalign.bridge.settings import Kernels, Lora, Parallel
 from megalign.data.settings import Data
-from megalign.engine.settings import Moe, Precision, ScheduledOptim, Tokens
+from megalign.engine.settings import INFERENCE_TOKENS, Moe, Precision, ScheduledOptim, Tokens
 from megalign.recipes import find_recipe
 from megalign.recipes.critic import CriticSettings
 from megalign.recipes.online import OnlineRecipe
@@ -110,6 +110,12 @@ class Run(Settings):
     """One source, or a list whose weighted scores are added. See docs/rewards.md."""
     recipe: SerializeAsAny[Settings] = Settings()
     """The method's own section. Users write it under the method's name."""
+
+    def for_inference(self) -> Self:
+        """Return these settings for a model that only runs forward, whose microbatch size ignores training's memory."""
+        if self.train.microbatch_tokens != "auto":
+            return self
+        return self.model_copy(update={"train": self.train.model_copy(update={"microbatch_tokens": INFERENCE_TOKENS})})
 
     @property
     def kind(self) -> type[Recipe]:

@@ -90,7 +90,8 @@ def _on_each_rank(folder: str, loss: float, norm: float) -> list[Trial]:
     wrong = bool((total != count).any())
     outcome = "FAILED: the sum is wrong" if wrong else f"works on {count} {'rank' if count == 1 else 'ranks'}"
     trials = [Trial("all-reduce", outcome, wrong, required=True)]
-    for name, arguments in ({"training step": {}} | _optional_kernels(folder)).items():
+    choices: dict[str, dict[str, Any] | str] = {"training step": {}, **_optional_kernels(folder)}
+    for name, arguments in choices.items():
         if isinstance(arguments, str):
             trials.append(Trial(name, arguments))
             continue

@@ -209,5 +209,10 @@ def test_plan_counts_the_generators_whole_model_and_the_critic(megalign, tmp_pat
     lines = (megalign("plan", method, *common)[1].splitlines()[3].split() for method in ("grpo", "ppo"))
     grpo, ppo = ([float(word) for word in line if word.replace(".", "").isdigit()] for line in lines)
     whole = 8.03e9 * 2 / 2**30
-    assert (grpo[0], ppo[0]) == pytest.approx((whole / 8, whole / 4), abs=0.06)
+    assert (grpo[0], ppo[0]) == pytest.approx((whole / 8, whole / 8), abs=0.06)
     assert grpo[3] > whole
+    # The critic has no language-model head. Its weights and optimizer take 14 bytes a parameter on the host, its
+    # checkpoint 12 more, and it takes 18 on the GPUs while it trains.
+    critic = 7.505e9 / 2**30
+    assert ppo[5] - grpo[5] == pytest.approx(26 * critic, rel=0.01)
+    assert ppo[3] > 18 * critic / 8

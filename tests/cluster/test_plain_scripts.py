@@ -25,3 +25,5 @@ def test_a_container_gets_the_working_directory_and_the_arguments_whole(script, 
     words = subprocess.check_output(command, cwd=directory, env=variables, text=True).splitlines()
     assert words[-4:] == ["megalign", "train", "sft", "output=it's $x"]
     assert mount.format(directory) in words
+    variables["HF_DATASETS_CACHE"] = cache = f"{directory}/datasets"
+    assert f"{cache}:{cache}" in subprocess.check_output(command, cwd=directory, env=variables, text=True)

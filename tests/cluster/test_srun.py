@@ -1,5 +1,7 @@
 import pytest
 
+from megalign import UserError
+from megalign.platform.ranks import check_variables
 from megalign.platform.slurm import place
 
 BATCH = {"SLURM_JOB_ID": "7", "SLURM_PROCID": "0", "SLURM_NTASKS": "20", "SLURM_LOCALID": "0", "SLURM_NODEID": "0"}
@@ -32,9 +34,41 @@ def test_rank_0_is_on_the_first_host(hosts, first):
         TASK | {"SLURM_STEP_NUM_TASKS": "1"},
         TASK | {"SLURM_STEP_ID": "4294967290"},
         TASK | {"SLURM_PTY_PORT": "40000"},
-        TASK | {"RANK": "3"},
+        TASK | {"RANK": "3", "WORLD_SIZE": "160"},
     ],
     ids=["no SLURM", "a batch script", "one task", "salloc's shell", "srun --pty", "torchrun"],
 )
 def test_nothing_else_is(variables):
     assert place(variables) == {}
+
+
+PYXIS = {"RANK": "17", "LOCAL_RANK": "1"}
+MEETING = {"MASTER_ADDR": "first", "MASTER_PORT": "29500"}
+
+
+@pytest.mark.parametrize("given", [PYXIS, PYXIS | MEETING | {"WORLD_SIZE": "20"}], ids=["Pyxis", "enroot's hook"])
+def test_what_pyxis_leaves_out_is_filled_in(given):
+    assert place(TASK | given) == place(TASK)
+    check_variables(place(TASK | given) | TASK | given)
+
+
+@pytest.mark.parametrize(
+    ("variables", "message"),
+    [
+        ({"RANK": "1"}, "has RANK=1, but not WORLD_SIZE, MASTER_ADDR, MASTER_PORT"),
+        ({"LOCAL_RANK": "0"}, "has LOCAL_RANK=0, but not RANK, WORLD_SIZE"),
+        (MEETING | {"WORLD_SIZE": "2"}, "but not RANK:"),
+        ({"RANK": "0", "WORLD_SIZE": "2"}, "but not MASTER_ADDR, MASTER_PORT"),
+        (TASK | {"RANK": "0"}, "but not WORLD_SIZE"),
+        (TASK | {"RANK": "0", "WORLD_SIZE": "1"}, "WORLD_SIZE is 1, but srun has started 20 tasks"),
+    ],
+)
+def test_variables_that_cannot_be_completed_are_refused_by_name(variables, message):
+    with pytest.raises(UserError, match=message):
+        check_variables(place(variables) | variables)
+
+
+def test_a_lone_task_under_pyxis_starts_its_own_ranks():
+    alone = BATCH | {"SLURM_STEP_ID": "0", "SLURM_STEP_NUM_TASKS": "1", "RANK": "0", "LOCAL_RANK": "0"}
+    check_variables(alone)
+    assert place(alone) == {}

@@ -127,6 +127,16 @@ def test_containers_see_what_the_run_uses_and_servers_have_their_own_image(tmp_p
     assert " python -m megalign train " in script
 
 
+def test_a_container_sees_a_datasets_cache_that_lies_apart(tmp_path, monkeypatch):
+    for name in ("work", "datasets"):
+        (tmp_path / name).mkdir()
+    monkeypatch.chdir(tmp_path / "work")
+    monkeypatch.setenv("HF_DATASETS_CACHE", cache := str(tmp_path / "datasets"))
+    script = render(allocated("slurm.image=own.sqsh"))
+    assert f"{cache}:{cache}" in script
+    assert f"HF_DATASETS_CACHE={cache}" in script
+
+
 @pytest.mark.parametrize(("top_p", "mode"), [(1, "processed_logprobs"), (0.9, "raw_logprobs")])
 def test_vllm_gets_the_mode_that_the_sampling_needs(top_p, mode):
     servers = "workers.policy={nodes: 2, parallel: {tp: 4}}", "rollout.engine=vllm"

@@ -106,3 +106,19 @@ def test_steps_on_the_gpu_match_transformers(layout, transformer_engine, cases, 
         if not np.less_equal(worst, TOLERANCES[case.precision]).all():
             misses[case] = worst
     assert not misses
+
+
+def with_transformer_engines_router(layout, cases):
+    from megatron.core.extensions.transformer_engine import te_general_gemm
+    from megatron.core.transformer.moe import moe_utils
+
+    moe_utils.te_general_gemm = te_general_gemm
+    return train_cases(layout, cases)
+
+
+@pytest.mark.cuda
+def test_the_routers_gradient_is_still_wrong_without_its_patch(tiny):
+    case, folder = ROUTERS[1], tiny(ROUTERS[1].family, dtype=torch.float32, **SIZES)
+    ((found,),) = on_gpus({}, with_transformer_engines_router, {}, [(case, folder)], transformer_engine=True)
+    name, wanted = "model.layers.1.mlp.gate.weight", reference.train(folder, "sft", random_steps("sft", STEPS))
+    assert reference.distance(found["gradients"][name], wanted["gradients"][name]) > 0.5

@@ -1,4 +1,5 @@
 import math
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -268,3 +269,43 @@ def test_virtual_stages_take_any_number_of_rows(layout, tiny):
     for count, passes in enumerate(on_ranks(layout, every_count_of_microbatches, folder, layout, groups)[0], 1):
         wanted = reference.sft_loss(model, None, groups[:count]).item()
         assert [metrics["loss"] for metrics in passes] == pytest.approx([wanted] * 2, rel=1e-5)
+
+
+def reference_passes(folder, frozen, layout):
+    engine, groups = engine_for(folder, layout, reference=frozen), random_steps("sft")[0]
+    passes = [[out.logprobs.numpy() for out in engine.forward(groups, weights="reference")] for _ in range(2)]
+    held = engine._reference
+    whole = sum(slot.parameter.nbytes for slot in held.slots)
+    kept = sum(piece.nbytes for copy in held.offloaded.copies for piece in copy.saved)
+    return passes, kept / whole, sum(tensor.untyped_storage().nbytes() for tensor in held.tensors)
+
+
+def test_between_passes_each_replica_keeps_only_its_share_of_the_reference(tiny):
+    layout, frozen = {"dp": 3}, tiny("qwen3_moe", seed=1)
+    model = reference.load(frozen).requires_grad_(False)
+    wanted = np.concatenate([reference.logprobs(model, sample) for sample in samples_of(random_steps("sft")[0])])
+    for passes, share, resident in on_ranks(layout, reference_passes, tiny("qwen3_moe"), frozen, layout):
+        assert (share, resident) == (pytest.approx(1 / 3, abs=1e-3), 0)
+        for found in passes:
+            np.testing.assert_allclose(np.concatenate(found), wanted, atol=1e-5)
+
+
+def with_a_metric_of_its_own(out, batch):
+    name = f"metric {int(batch['number'][0])}"
+    return Loss(batch.token_mean(-out.logprobs), **{name: batch["number"].sum()})
+
+
+def results_without_pickles(folder, layout):
+    engine = engine_for(folder, layout, microbatch_tokens=1)
+    groups = [[Sample([n, 8, 9], [0, 1, 1], {"number": n})] for n in (2, 3, 4)]
+    engine.evaluate(groups, with_a_metric_of_its_own)
+    with mock.patch("torch.distributed.all_gather_object", side_effect=AssertionError):
+        return engine.evaluate(groups[:2], with_a_metric_of_its_own), [
+            out.logprobs.tolist() for out in engine.forward(groups)
+        ]
+
+
+def test_results_reach_every_rank_as_tensors_once_the_metrics_names_are_known(tiny):
+    first, *others = on_ranks({"dp": 2, "pp": 2}, results_without_pickles, tiny(), {"dp": 2, "pp": 2})
+    assert others == [first] * 3
+    assert {name: value for name, value in first[0].items() if "metric" in name} == {"metric 2": 2, "metric 3": 3}

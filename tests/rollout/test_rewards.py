@@ -33,6 +33,7 @@ def score(rewards, rows, completions=("a", "bb")):
         with (
             closing(Rewards([Reward(**each) for each in rewards], "fp32")) as scorer,
             mock.patch.object(ranks, "gather", lambda x: [x]),
+            mock.patch.object(ranks, "gather_numbers", lambda *numbers: [[number] for number in numbers]),
         ):
             scorer.start()
             return scorer.score(prompts(*rows), [completions] * len(rows), lambda: None)

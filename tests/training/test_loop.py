@@ -91,5 +91,6 @@ def test_only_one_of_two_runs_gets_a_folder_and_other_files_stay(settings, tmp_p
     with RunFolder(run).locked(), pytest.raises(UserError, match="in use by a run that is still going"):
         train(run)
     train(run)
-    assert load_run(str(tmp_path / "run" / "config.yaml")) == run
+    sizes = ["train.microbatch_tokens=auto", "train.max_microbatch_tokens=auto"]
+    assert load_run(str(tmp_path / "run" / "config.yaml"), sizes) == run
     assert (tmp_path / "run" / "job.log").read_text() == "queued"

@@ -19,6 +19,7 @@ from tests.runs import said
 
 WEIGHTS = 8_030_261_248
 """In Llama 3.1 8B, as published."""
+EIGHT_GPUS = Cluster(8, 80 * 2**30, 8)
 
 
 @pytest.fixture(scope="module")
@@ -91,3 +92,36 @@ def test_running_out_of_memory_names_the_settings_that_help(run_in):
     assert "error: rank 0 ran out of memory" in text
     assert "a lower train.microbatch_tokens" in text
     assert "train.recompute" not in text
+
+
+def search_of(model, *arguments, method="sft", cluster=EIGHT_GPUS, **others):
+    return Search(load_run(method, ["model=m", *arguments], needs_data=False), model, cluster, **others)
+
+
+def test_a_teachers_hidden_states_grow_with_the_step_and_its_weights_wait_on_the_host(llama):
+    def cost(rows):
+        fixed = "parallel={tp: 4, pp: 1, cp: 1}", "train.recompute=false", "optim.offload=false"
+        sizes = "train.microbatch_tokens=8192", "data.max_length=8192", f"train.batch_size={rows}"
+        (only,) = search_of(llama, *fixed, *sizes, "distill.teacher=t", method="distill", teacher=llama).costs()
+        return only
+
+    assert cost(66).fullest.total - cost(2).fullest.total == 32 * 8192 * 4096 * 2
+    assert cost(2).idle_bytes(0) == pytest.approx(2 * WEIGHTS / 8, rel=1e-3)
+
+
+def test_a_layout_that_needs_more_host_memory_than_a_node_has_is_not_advised(llama):
+    def fitting(gib):
+        search = search_of(llama, "optim.offload=true", cluster=Cluster(8, 80 * 2**30, 8, gib * 2**30))
+        return search.fitting(search.costs(), 1)
+
+    # The optimizer alone takes 16 bytes a parameter there.
+    assert fitting(512)
+    assert not fitting(16 * WEIGHTS / 2**30)
+
+
+def test_no_advised_layout_is_one_that_the_critic_or_the_quantiser_would_refuse(llama):
+    shallow = read_architecture(AutoConfig.for_model(**MODELS["Llama 3.1 8B"] | {"num_hidden_layers": 2}))
+    costs = search_of(llama, "rewards=math", method="ppo", critic=shallow.with_scalar_head()).costs()
+    assert max(cost.parallel.pp * cost.parallel.vpp for cost in costs) == 2
+    narrow = read_architecture(AutoConfig.for_model(**MODELS["Llama 3.1 8B"] | {"intermediate_size": 32}))
+    assert {cost.parallel.tp for cost in search_of(narrow, "quantize.format=nvfp4").costs()} == {1, 2}

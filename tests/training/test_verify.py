@@ -27,7 +27,7 @@ def let_answers_see_each_other():
     from megalign.bridge.attention import Piece
 
     of = Piece.of
-    Piece.of = lambda segments: of([replace(s, path=np.arange(s.stop)) for s in segments])
+    Piece.of = lambda segment: of(replace(segment, path=np.arange(segment.stop)))
 
 
 def leave_out_the_last_scored_token():

@@ -8,12 +8,13 @@ import torch
 import torch.nn.functional as F
 import triton
 from torch.nn.attention import flex_attention as flex
-from torch.utils._pytree import tree_flatten, tree_unflatten
+from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
 from tests.cuda.simulator import tensors
 from tests.cuda.simulator.tensors import aten, on_gpu, refuse, setting, state, tensors_in
 
 REAL = SimpleNamespace(compile=torch.compile, flex_attention=flex.flex_attention, triton_run=triton.JITFunction.run)
+MATMULS = (aten.mm.default, aten.addmm.default, aten.bmm.default)
 
 
 def _scores(q, k, scale):
@@ -67,6 +68,15 @@ def _gradients(function, inputs, grad):
 def _addmm_in_fp32(total, left, right, out_dtype, *, out):
     assert left.dtype == right.dtype == torch.bfloat16 and total.dtype == out.dtype == out_dtype == torch.float32
     return out.copy_(total + left.float() @ right.float())
+
+
+def in_fp32(operator, *args, **kwargs):
+    """Compute a bf16 operator in fp32 and round once, as a GPU does. Many CPUs are far slower in bf16 itself."""
+    dtype, wide = (
+        args[0].dtype,
+        partial(tree_map_only, torch.Tensor, lambda x: x.float() if x.is_floating_point() else x),
+    )
+    return operator(*wide(args), **wide(kwargs)).to(dtype)
 
 
 def _listed(counts, indices):
@@ -187,6 +197,7 @@ def install():
     ):
         operator = getattr(aten, f"_{name}").default
         tensors.cuda_only[operator] = partial(_varlen_operator, operator)
+    tensors.cuda_only |= {operator: partial(in_fp32, operator) for operator in MATMULS}
     tensors.cuda_only[aten.addmm.dtype_out] = _addmm_in_fp32
     torch.compile, flex.flex_attention, triton.JITFunction.run = _compile, _flex_attention, _launch_triton
     # CUDA has one kernel for it, and the CPU six.

@@ -1,0 +1,27 @@
+import os
+import subprocess
+import sys
+
+import pytest
+
+from megalign.platform.device import is_out_of_memory
+
+
+def test_the_tf32_that_an_ngc_image_forces_is_turned_off():
+    forced = {"TORCH_ALLOW_TF32_CUBLAS_OVERRIDE": "1", "NVIDIA_TF32_OVERRIDE": "1"}
+    show = "print(torch.backends.cuda.matmul.allow_tf32, sum('TF32' in name for name in os.environ))"
+    program = f"import os, torch; {show}; import megalign.platform.device; {show}"
+    printed = subprocess.check_output([sys.executable, "-c", program], env=os.environ | forced, text=True)
+    assert printed.splitlines() == ["True 2", "False 0"]
+
+
+@pytest.mark.parametrize(
+    ("message", "expected"),
+    [
+        ("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`", True),
+        ("NCCL error: unhandled cuda error. Last error: Cuda failure 2 'out of memory'", True),
+        ("CUDA error: an illegal memory access was encountered", False),
+    ],
+)
+def test_a_librarys_own_failure_to_allocate_counts_as_out_of_memory(message, expected):
+    assert is_out_of_memory(RuntimeError(message)) is expected
