@@ -67,7 +67,9 @@ class GroupedLinear(nn.Module):
 
         `bias_scales` is [tokens, experts]: how much of each expert's bias a token gets.
         """
-        out = F.grouped_mm(x, self._stacked("weight").mT, offs=ends)
+        weights = self._stacked("weight").mT
+        # A rank may get no token at all, and its experts still need gradients.
+        out = F.grouped_mm(x, weights, offs=ends) if len(x) else x @ weights[0]
         return out if bias_scales is None else out.addmm(bias_scales.to(x.dtype), self._stacked("bias"))
 
     def _stacked(self, kind: str) -> Tensor:

@@ -2,6 +2,7 @@
 
 import math
 import multiprocessing
+import os
 import warnings
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
@@ -36,6 +37,9 @@ def _fork_ranks(count, work, *args):
     from tests.ranks import unless_it_hangs
 
     runtime.gpus[0] = count
+    # The simulator's time goes to Python, and more threads would only spin.
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
     with mock.patch("multiprocessing.get_context", return_value=multiprocessing.get_context("fork")):
         return launch.start_ranks(count, unless_it_hangs, work, *args)
 

@@ -69,7 +69,6 @@ def test_a_layer_of_128_experts_launches_at_most_three_times_the_kernels_of_a_de
     ((one_dense, two_dense, one_sparse, two_sparse),) = on_gpus({}, launches_of_a_pass, folders)
     dense, sparse = two_dense - one_dense, two_sparse - one_sparse
     record_property("launches", [dense, sparse])
-    print(dense, sparse)
     assert 0 < sparse <= 3 * dense
 
 

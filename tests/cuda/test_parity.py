@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from megalign import Kernels, Optim
+from megalign import Kernels, Loss, Optim, Sample
 from megalign.recipes import RECIPES
 from tests import reference
 from tests.cuda.gpus import on_gpus
@@ -122,3 +122,17 @@ def test_the_routers_gradient_is_still_wrong_without_its_patch(tiny):
     ((found,),) = on_gpus({}, with_transformer_engines_router, {}, [(case, folder)], transformer_engine=True)
     name, wanted = "model.layers.1.mlp.gate.weight", reference.train(folder, "sft", random_steps("sft", STEPS))
     assert reference.distance(found["gradients"][name], wanted["gradients"][name]) > 0.5
+
+
+def gradients_of_one_repeated_token(folder, layout):
+    engine = engine_for(folder, layout)
+    engine.forward_backward([[Sample([5, 5], [0, 1])]], lambda out, batch: Loss(batch.token_mean(-out.logprobs)))
+    return arrays(engine.hf_gradients())
+
+
+@pytest.mark.cuda
+def test_a_rank_whose_experts_get_no_token_still_takes_its_step(tiny):
+    layout, folder = {"dp": 2, "ep": 2}, tiny("qwen3_moe", num_experts_per_tok=1, norm_topk_prob=False)
+    found, _ = on_gpus(layout, gradients_of_one_repeated_token, folder, layout)
+    wanted = reference.train(folder, "sft", [[[Sample([5, 5], [0, 1])]]])["gradients"]
+    assert max(reference.distance(found[name], wanted[name]) for name in wanted if "experts" in name) < 1e-4
