@@ -46,7 +46,7 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--steps", type=int, default=5)
     parser.add_argument("--pairs", type=int, default=4, help="in each step")
-    parser.add_argument("--lr", type=float, default=2e-5)
+    parser.add_argument("--lr", type=float, default=1e-4)
     args = parser.parse_args()
     race = Race("", "dpo", args.pairs, [], {"precision": "bf16", "optim.lr": args.lr})
     if not torch.cuda.is_available():

@@ -90,9 +90,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=["0.6B", "4B"])
     parser.add_argument("--methods", nargs="+", choices=["sft", "dpo"], default=["sft", "dpo"])
-    parser.add_argument(
-        "--attention", nargs="+", default=["flash", "cudnn", "flex"], help="the kernels to compare in SFT"
-    )
+    parser.add_argument("--attention", nargs="+", default=["flash", "flex"], help="the kernels to compare in SFT")
     parser.add_argument("--tokens", type=int, default=4096, help="the length of a row")
     parser.add_argument("--steps", type=int, default=6, help="the first is not counted")
     args = parser.parse_args()

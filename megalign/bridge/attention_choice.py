@@ -16,7 +16,6 @@ TITLES = {
     "flex": "FlexAttention",
     "flash": "flash attention 2",
     "flash3": "flash attention 3",
-    "cudnn": "cuDNN attention",
 }
 
 
@@ -24,7 +23,7 @@ TITLES = {
 class AttentionChoice:
     tree: Literal["cpu", "tiled", "flex"]
     """The kernel that can run any microbatch."""
-    unshared: Literal["flash", "flash3", "cudnn"] | None = None
+    unshared: Literal["flash", "flash3"] | None = None
     """A faster kernel for the microbatches that share no prefix."""
 
     def describe(self) -> str:
@@ -34,20 +33,18 @@ class AttentionChoice:
 
 
 def obstacle(kernel: str, model: Architecture, precision: str, cp: int) -> str | None:
-    """Say why `flex`, `flash` or `cudnn` cannot run this model here, if it cannot."""
-    widths, varlen = (model.head_width, model.value_width), kernel != "flex"
+    """Say why `flex` or `flash` cannot run this model here, if it cannot."""
+    widths, is_flash = (model.head_width, model.value_width), kernel == "flash"
     if not CUDA or torch.cuda.get_device_capability() < (8, 0):
         return "it needs an Ampere or later GPU"
     obstacles = {
         "it needs heads that are 16 to 256 wide, in multiples of 8": any(
             width % 8 or not 16 <= width <= 256 for width in widths
         ),
-        "it does not run in fp32": varlen and dtype_of(precision) == torch.float32,
-        "it has no soft cap and no attention sinks": varlen and (model.sinks or model.attention_cap is not None),
-        "it needs values that are no wider than the keys": varlen and model.value_width > model.head_width,
-        "it does not run under context parallelism": varlen and cp > 1,
-        "it has no sliding window": kernel == "cudnn" and any(layer.window for layer in model.layers),
-        "it needs heads that are at most 128 wide": kernel == "cudnn" and model.head_width > 128,
+        "it does not run in fp32": is_flash and dtype_of(precision) == torch.float32,
+        "it has no soft cap and no attention sinks": is_flash and (model.sinks or model.attention_cap is not None),
+        "it needs values that are no wider than the keys": is_flash and model.value_width > model.head_width,
+        "it does not run under context parallelism": is_flash and cp > 1,
     }
     return next((reason for reason, holds in obstacles.items() if holds), None)
 
@@ -67,7 +64,5 @@ def choose_attention(wanted: str, model: Architecture, precision: str, cp: int) 
         return AttentionChoice("tiled")
     if wanted == "flex" or not runs("flash"):
         return AttentionChoice("flex")
-    if wanted == "cudnn":
-        return AttentionChoice("flex", "cudnn")
     is_hopper = torch.cuda.get_device_capability()[0] == 9
     return AttentionChoice("flex", "flash3" if is_hopper and find_spec("flash_attn_interface") else "flash")

@@ -56,7 +56,7 @@ def run_trials() -> list[Trial]:
 def _optional_kernels(folder: str) -> dict[str, dict[str, Any] | str]:
     """For each optional kernel's key, give the engine's arguments that select it, or why it cannot run here."""
     model, choices = Checkpoint.open(folder).architecture, dict[str, dict[str, Any] | str]()
-    for kernel in ("flex", "flash", "cudnn"):
+    for kernel in ("flex", "flash"):
         arguments = {"kernels": Kernels(attention=kernel), "share_prefixes": kernel == "flex"}
         choices[f"kernels.attention={kernel}"] = obstacle(kernel, model, "auto", 1) or arguments
     for package in MODULES:

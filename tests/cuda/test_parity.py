@@ -35,7 +35,7 @@ DENSE = [Case("sft", "llama", "bf16", "flash", share=False), Case("dpo", "qwen3"
 SPARSE = [Case("dpo", "qwen3_moe"), Case("sft", "gpt_oss", recompute=True)]
 FEATURES = [
     Case("dpo", "qwen3", "bf16", "auto"),
-    Case("sft", "qwen3", "bf16", "cudnn", share=False),
+    Case("sft", "qwen3", "bf16", "flash", share=False, recompute=True),
     Case("sft", "mistral", "bf16", "auto", share=False),
     Case("dpo", "llama3", attention="auto"),
     *(Case("sft", family) for family in ("gemma2", "gemma3_text", "deepseek_v3", "glm4_moe", "olmo2", "smollm3")),

@@ -39,22 +39,21 @@ def _varlen(q, k, v, bounds, longest, scale, behind):
     return torch.cat(parts).to(q.dtype)
 
 
-def _varlen_operator(operator, *args, **kwargs):
-    """Serve flash attention's and cuDNN's operators, forward and backward."""
+def _flash_attention(operator, *args, **kwargs):
+    """Serve flash attention's operators, forward and backward."""
     given = dict(zip((each.name for each in operator._schema.arguments), args, strict=False)) | kwargs
-    assert given["is_causal"] and not given.get("dropout_p") and torch.equal(given["cum_seq_q"], given["cum_seq_k"])
+    assert given["is_causal"] and not given["dropout_p"] and torch.equal(given["cum_seq_q"], given["cum_seq_k"])
     attend = partial(
         _varlen,
         bounds=given["cum_seq_q"],
         longest=given["max_q"],
         scale=given["scale"],
-        behind=given.get("window_size_left", -1),
+        behind=given["window_size_left"],
     )
     inputs = given["query"], given["key"], given["value"]
     if "grad_out" in given:
         return _gradients(attend, inputs, given["grad_out"])
-    rest = [0 if "int" in str(each.type).lower() else torch.zeros(1) for each in operator._schema.returns[1:]]
-    return attend(*inputs), *rest
+    return attend(*inputs), *(torch.zeros(1) for _ in operator._schema.returns[1:])
 
 
 def _gradients(function, inputs, grad):
@@ -189,14 +188,8 @@ def _launch_triton(kernel, *args, grid, warmup, **options):
 
 
 def install():
-    for name in (
-        "flash_attention_forward",
-        "flash_attention_backward",
-        "cudnn_attention_forward",
-        "cudnn_attention_backward",
-    ):
-        operator = getattr(aten, f"_{name}").default
-        tensors.cuda_only[operator] = partial(_varlen_operator, operator)
+    for operator in (aten._flash_attention_forward.default, aten._flash_attention_backward.default):
+        tensors.cuda_only[operator] = partial(_flash_attention, operator)
     tensors.cuda_only |= {operator: partial(in_fp32, operator) for operator in MATMULS}
     tensors.cuda_only[aten.addmm.dtype_out] = _addmm_in_fp32
     torch.compile, flex.flex_attention, triton.JITFunction.run = _compile, _flex_attention, _launch_triton
