@@ -19,6 +19,8 @@ LOSS_LIMIT, NORM_LIMIT = 0.02, 0.05
 def megalign_on_a_simulated_gpu() -> None:
     from tests.cuda import simulator
 
+    # A CPU is many times slower on the denormal numbers that attention's gradients are full of.
+    torch.set_flush_denormal(True)
     simulator.install()
     from megalign.cli.main import main
 
@@ -32,8 +34,11 @@ def trl_with_a_gpus_matmuls() -> None:
 
     class Matmuls(TorchDispatchMode):
         def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            if operator is torch.ops.aten.mm.out:
+                return kwargs["out"].copy_(in_fp32(torch.mm, *args))
             return in_fp32(operator, *args, **kwargs or {}) if operator in MATMULS else operator(*args, **kwargs or {})
 
+    torch.set_flush_denormal(True)
     with Matmuls(), torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
         peer.main(**json.loads(sys.argv[1]))
 
