@@ -16,7 +16,7 @@ from megalign.training.start import train
 from megalign.training.verify import comparable, compare
 from tests import reference
 from tests.bridge.test_lora import train_adapters
-from tests.cuda.gpus import counting_syncs, on_gpus, start_on_gpus
+from tests.cuda.gpus import REAL, counting_syncs, on_gpus, start_on_gpus
 from tests.models import random_steps
 from tests.online import online_run
 from tests.ranks import engine_for, layout_name
@@ -70,6 +70,8 @@ def compare_steps(cases):
 
 @LAYOUTS
 def test_ppo_with_its_critic_and_distillation_match_transformers(layout, run_in, tiny, tmp_path):
+    if REAL and layout and torch.cuda.device_count() < 4:
+        pytest.skip("needs 4 GPUs")
     teacher = f"distill.teacher={tiny('gemma2')}"
     runs = [
         online_run("ppo", tiny("qwen3_moe"), tmp_path / "ppo", "ppo.kl=0.1", **layout),

@@ -4,14 +4,16 @@ import subprocess
 import sys
 from importlib.util import find_spec
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 
-from megalign import Lora
+from megalign import Kernels, Lora
 from megalign.errors import MegalignError
 from megalign.platform import cpu
 from megalign.platform.device import CUDA
+from megalign.platform.kernels import absence
 from tests.models import random_steps
 from tests.ranks import engine_for, on_ranks
 
@@ -68,3 +70,14 @@ def adapt_only_the_queries_without_the_patch(folder):
 def test_bridges_lora_still_needs_its_patch(tiny):
     with pytest.raises(MegalignError, match=r"in _interleave_qkv\n.*\n.*\nRuntimeError"):
         on_ranks({"tp": 2}, adapt_only_the_queries_without_the_patch, tiny())
+
+
+def fuse_weight_gradients_without_the_patch(folder):
+    with mock.patch("megalign.platform.gemms.choose_weight_gradient_kernel"):
+        engine_for(folder, {}, kernels=Kernels(gradient_accumulation_fusion=True))
+
+
+@pytest.mark.skipif(absence("apex") is None, reason="Apex is installed")
+def test_megatron_still_fuses_weight_gradients_only_with_apex(tiny):
+    with pytest.raises(MegalignError, match="fused_weight_gradient_mlp_cuda module is not found"):
+        on_ranks({}, fuse_weight_gradients_without_the_patch, tiny())

@@ -21,7 +21,9 @@ def install(mode=None, transformer_engine=False):
         stand_in.install()
 
     import megalign.platform.adapt  # noqa: F401
-    from megalign.platform import cpu
+    from megalign.platform import capacity, cpu
 
     # The collectives really go through gloo.
     cpu.exchange_buckets_one_by_one()
+    # Timing a matrix multiplication that is sized for a GPU would take a minute, and mean nothing.
+    capacity._product_flops = lambda dtype, size: 989e12
