@@ -303,7 +303,7 @@ class Engine:
         work = Workload(model, blueprint.adapters, element, reference=True, on_gpu=has_own_memory())
         cost_at = partial(Cost, work, blueprint.parallel, recompute=blueprint.recompute, offload=self._optim.offload)
         # Every rank must pack alike, even if their devices differ.
-        memory = min(*ranks.gather_numbers(ranks.memory_of_one(ranks.world_size())))
+        memory = min(ranks.gather_numbers(ranks.memory_of_one(ranks.world_size()))[0])
         can_train = cost_at(0).fullest.total <= memory
         return choose_size(INFERENCE_TOKENS if tokens == "auto" and not can_train else tokens, limit, cost_at, memory)
 

@@ -3,6 +3,7 @@
 import math
 import multiprocessing
 import os
+import threading
 import warnings
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
@@ -26,9 +27,16 @@ def _simulating_process(transformer_engine):
     return _new_process(transformer_engine)
 
 
+def _simulate(transformer_engine):
+    simulator.install(transformer_engine=transformer_engine)
+    from megalign.platform.pool import die_with_parent
+
+    threading.Thread(target=die_with_parent, daemon=True).start()
+
+
 def _new_process(transformer_engine=False):
     context = multiprocessing.get_context("spawn")
-    return ProcessPoolExecutor(1, context, initializer=simulator.install, initargs=(None, transformer_engine))
+    return ProcessPoolExecutor(1, context, initializer=_simulate, initargs=(transformer_engine,))
 
 
 def _fork_ranks(count, work, *args):
