@@ -109,6 +109,8 @@ class _OneKernel(torch.autograd.Function):
     @staticmethod
     def forward(ctx, function, structure, *leaves):
         ctx.function, ctx.structure = function, structure
+        # Zeros for an unused result would hide the strides of the other gradients.
+        ctx.set_materialize_grads(False)
         ctx.others = [None if isinstance(leaf, torch.Tensor) else (leaf,) for leaf in leaves]
         ctx.save_for_backward(*tensors_in(leaves))
         with setting("in_kernel"):
@@ -127,7 +129,7 @@ class _OneKernel(torch.autograd.Function):
             args, kwargs = tree_unflatten(leaves, ctx.structure)
             inputs = [leaf for leaf, wanted in zip(leaves, needed, strict=True) if wanted]
             results = zip(tensors_in(ctx.function(*args, **kwargs)), grads, strict=True)
-            outputs, grads = zip(*((each, grad) for each, grad in results if each.requires_grad), strict=True)
+            outputs, grads = zip(*((each, grad) for each, grad in results if grad is not None), strict=True)
             found = iter(torch.autograd.grad(outputs, inputs, grads))
         return None, None, *(next(found) if wanted else None for wanted in needed)
 
@@ -191,6 +193,7 @@ def install():
     for operator in (aten._flash_attention_forward.default, aten._flash_attention_backward.default):
         tensors.cuda_only[operator] = partial(_flash_attention, operator)
     tensors.cuda_only |= {operator: partial(in_fp32, operator) for operator in MATMULS}
+    tensors.cuda_only[aten.histc.default] = lambda values, *args: values.float().histc(*args).to(values.dtype)
     tensors.cuda_only[aten.addmm.dtype_out] = _addmm_in_fp32
     torch.compile, flex.flex_attention, triton.JITFunction.run = _compile, _flex_attention, _launch_triton
     # CUDA has one kernel for it, and the CPU six.
