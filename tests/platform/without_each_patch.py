@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 from unittest import mock
 
-import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from megalign import Loss
 from megalign.errors import MegalignError
@@ -19,16 +19,25 @@ from tests.ranks import engine_for
 LAYOUT = {"pp": 2, "dp": 2, "ep": 2}
 
 
+class Operators(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.names = set()
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        self.names.add(operator.__name__)
+        return operator(*args, **(kwargs or {}))
+
+
 def step_without(skipped, folder):
     for patch in cpu.PATCHES:
         if patch.__name__ != skipped:
             patch()
     engine = engine_for(folder, LAYOUT, recompute=True)
     engine.forward_backward(random_steps("sft")[0], lambda out, batch: Loss(batch.token_mean(-out.logprobs)))
-    with torch.profiler.profile() as profile:
+    with Operators() as operators:
         engine.step()
-
-    return {event.name for event in profile.events()}
+    return operators.names
 
 
 def uses_no_coalesced_gather(skipped, folder):
