@@ -22,8 +22,8 @@ def varying(tensor: Tensor, *dimensions: int) -> Tensor:
 def fused[F: Callable[..., Any]](function: F) -> F:
     """Run the function through `torch.compile` on a GPU, and eagerly on a CPU, where that would need a C++ compiler.
 
-    The first dimension of each argument with two or more must be the tokens. Every other size is a constant of the
-    compiled kernels, which lets them use wide loads and avoid integer division.
+    A tensor argument with two or more dimensions must have the tokens as its first. Every other size is a constant of
+    the compiled kernels, which lets them use wide loads and avoid integer division.
     """
     if not CUDA:
         return function

@@ -15,6 +15,7 @@ from megalign.platform import cpu
 from megalign.platform.device import CUDA
 from megalign.platform.kernels import absence
 from tests.models import random_steps
+from tests.platform.without_each_patch import Operators
 from tests.ranks import engine_for, on_ranks
 
 
@@ -81,3 +82,24 @@ def fuse_weight_gradients_without_the_patch(folder):
 def test_megatron_still_fuses_weight_gradients_only_with_apex(tiny):
     with pytest.raises(MegalignError, match="fused_weight_gradient_mlp_cuda module is not found"):
         on_ranks({}, fuse_weight_gradients_without_the_patch, tiny())
+
+
+def lone_collectives_and_a_large_norm(folder):
+    engine_for(folder, {})
+    from megalign.engine.optimizer import _sum_of_squares
+
+    from megatron.core.distributed import param_and_grad_buffer as buffers
+    from megatron.core.parallel_state import get_tensor_model_parallel_group
+
+    whole, alone = torch.ones(8), get_tensor_model_parallel_group()
+    with Operators() as operators:
+        buffers.dist_reduce_scatter_func(whole, whole, group=alone)
+        buffers.dist_all_gather_func(whole, whole, group=alone)
+    return operators.names, _sum_of_squares([torch.full((2**24,), 0.1)]).sqrt().item()
+
+
+@pytest.mark.skipif(CUDA, reason="both are about the CPU")
+def test_a_lone_replica_copies_no_buffer_and_a_large_gradients_norm_is_accurate(tiny):
+    ((operators, norm),) = on_ranks({}, lone_collectives_and_a_large_norm, tiny())
+    assert not operators
+    assert norm == pytest.approx(0.1 * 2**12, rel=1e-5)
