@@ -4,7 +4,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from megalign.bridge.settings import Kernels, Lora, Parallel
+    from megalign.bridge.settings import Kernels, Lora, Parallel, Vision
+    from megalign.data.images.image import Image, ImageSpan
     from megalign.data.sample import Group, Sample
     from megalign.engine.batch import Batch, Totals
     from megalign.engine.engine import Engine
@@ -29,6 +30,8 @@ __all__ = [
     "Generator",
     "Group",
     "HfGenerator",
+    "Image",
+    "ImageSpan",
     "Kernels",
     "Lora",
     "Loss",
@@ -45,6 +48,7 @@ __all__ = [
     "StepResult",
     "Totals",
     "UserError",
+    "Vision",
 ]
 
 # Cheapest first, and imported on demand: the command line must not wait for Megatron to print its help.
@@ -54,6 +58,7 @@ _HOMES = [
     "rollout.episodes.open_env",
     "bridge.settings",
     "engine.settings",
+    "data.images.image",
     "data.sample",
     "engine.loss",
     "generation.generator",

@@ -36,7 +36,7 @@ install() {
 }
 
 echo "Installing into .venv: about 3 GB to download, and a few minutes."
-install --editable '.[dev,serve]'
+install --editable '.[dev,serve,vision]'
 # Bridge's declared requirements cannot be resolved. pyproject.toml lists those that its import needs.
 install --no-deps megatron-bridge
 # tests/cuda runs Transformer Engine's Python over a stand-in. It stays off the import path, where Megatron would find it.

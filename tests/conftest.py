@@ -13,6 +13,7 @@ from transformers.utils import logging
 from megalign.config.loading import load_run
 from megalign.platform.memory import reduce_gc_frequency
 from tests.models import save_tiny, sums, write_rows
+from tests.vision import save_tiny_vision
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
@@ -46,6 +47,12 @@ def own_token_cache(tmp_path_factory):
 def tiny(tmp_path_factory):
     """The folder of a tiny model, made once for each set of arguments."""
     return cache(lambda family="llama", **options: save_tiny(tmp_path_factory.mktemp(family), family, **options))
+
+
+@pytest.fixture(scope="session")
+def tiny_vision(tmp_path_factory):
+    """The folder of a tiny vision-language model, made once for each set of arguments."""
+    return cache(lambda family="idefics3", seed=0: save_tiny_vision(tmp_path_factory.mktemp(family), family, seed))
 
 
 @pytest.fixture(scope="session")

@@ -91,6 +91,12 @@ class Lora(Settings):
         return self
 
 
+class Vision(Settings):
+    train: Literal["none", "projector", "all"] = "none"
+    """The part of a vision tower that learns: `none`, its `projector`, or `all` of it. That part is trained in full,
+    also beside LoRA. See docs/images.md#training-the-vision-tower."""
+
+
 FUSED_LINEAR_KERNELS = ("transformer_engine", "grouped_gemm", "gradient_accumulation_fusion", "apex")
 
 

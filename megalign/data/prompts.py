@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from megalign.data.fields import Message, plain_keys
+from megalign.data.images.image import ImageSpan
 from megalign.data.location import Row, RowLocation
 from megalign.data.sample import Group, Sample
 
@@ -39,9 +40,10 @@ class Prompt(Sample):
         row: Row,
         location: RowLocation,
         row_with_nulls: Row | None = None,
+        images: Sequence[ImageSpan] = (),
     ) -> Self:
         """Return a prompt with the token ids `tokens`, `[length]`."""
-        prompt = cls(tokens, np.zeros(len(tokens)))
+        prompt = cls(tokens, np.zeros(len(tokens)), images=images)
         vars(prompt).update(chat=chat, tools=tools, row=row, row_with_nulls=row_with_nulls or row, location=location)
         return prompt
 
@@ -77,7 +79,7 @@ class Prompt(Sample):
         `scored` is one boolean or a mask, `[answer length]`, which is false at the tokens that the model did not write.
         """
         mask = np.concatenate([self.mask, np.broadcast_to(scored, len(tokens))])
-        return Sample(np.concatenate([self.tokens, tokens]), mask, values)
+        return Sample(np.concatenate([self.tokens, tokens]), mask, values, images=self.images)
 
 
 def data_source_of(row: Row) -> str | None:

@@ -3,11 +3,13 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from hashlib import blake2b
+from itertools import pairwise, zip_longest
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from megalign.data.images.image import ImageSpan
 from megalign.errors import UserError
 
 NOT_RECORDED = -1
@@ -41,6 +43,8 @@ class Sample:
     The router chooses for a token that has -1 throughout. The constructor adds such a row if the last token has none,
     since a sampler never runs the model on its last token.
     """
+    images: tuple[ImageSpan, ...]
+    """Each image with its place in `tokens`, in order. No fork falls inside one."""
     scored: int
     """The number of scored tokens."""
 
@@ -51,6 +55,7 @@ class Sample:
         values: Mapping[str, Any] | None = None,
         forks: Iterable[Sequence[int]] = (),
         experts: ArrayLike | None = None,
+        images: Iterable[ImageSpan] = (),
     ) -> None:
         tokens, mask = np.asarray(tokens, np.int32), np.asarray(mask, np.bool_)
         if tokens.ndim != 1 or tokens.shape != mask.shape or not len(tokens):
@@ -63,6 +68,7 @@ class Sample:
         forks = tuple((int(start), int(shared)) for start, shared in forks)
         experts = None if experts is None else _checked_experts(np.asarray(experts), len(tokens))
         vars(self).update(tokens=tokens, mask=mask, values=arrays, forks=forks, experts=experts, scored=scored)
+        vars(self)["images"] = tuple(images)
         previous_length = 0
         for shared, start, stop in self._spans():
             if not (0 <= shared <= previous_length and start < stop <= len(tokens)):
@@ -70,6 +76,8 @@ class Sample:
             if not shared and mask[start]:
                 raise UserError("a sample's first token cannot be scored: nothing comes before it")
             previous_length = shared + stop - start
+        if self.images:
+            self._check_images()
 
     @staticmethod
     def from_branches(branches: Iterable["Sample"], values: Mapping[str, Any] | None = None) -> "Sample":
@@ -77,10 +85,11 @@ class Sample:
 
         What a branch has in common with the one before is stored once. A branch that only continues the one before is
         merged with it. A per-token entry of `values` covers the scored tokens of all the branches, in order.
-        Tokens that two branches route to different experts are not common to them.
+        Tokens that two branches route to different experts, or that stand for different images, are not common to them.
         """
         tokens, masks, forks = [], [], []
         experts: list[NDArray[np.int16]] = []
+        images: list[ImageSpan] = []
         previous, length = None, 0
         for branch in flatten_branches(branches):
             # A branch keeps its own copy of each token that it scores, and of at least one token.
@@ -89,7 +98,9 @@ class Sample:
             if previous:
                 if _routing_shape(previous) != _routing_shape(branch):
                     raise UserError("a sample's branches must all have experts for the same layers, or all have none")
-                shared = min(shared_length(previous, branch, ignore_last_experts=True), first_own)
+                shared = min(
+                    shared_length(previous, branch, ignore_last_experts=True), branch.outside_images(first_own)
+                )
                 if shared < len(previous.tokens):
                     forks.append((length, shared))
                 elif branch.experts is not None:
@@ -97,12 +108,13 @@ class Sample:
                     experts[-1][-1] = branch.experts[shared - 1]
             if branch.experts is not None:
                 experts.append(branch.experts[shared:].copy())
+            images += [span.moved(length - shared) for span in branch.images if span.start >= shared]
             tokens.append(branch.tokens[shared:].copy())
             masks.append(branch.mask[shared:].copy())
             previous, length = branch, length + len(tokens[-1])
         if not tokens:
             raise UserError("a sample needs at least one branch")
-        joined = Sample(np.concatenate(tokens), np.concatenate(masks), values, forks)
+        joined = Sample(np.concatenate(tokens), np.concatenate(masks), values, forks, images=images)
         return _attach_experts(joined, np.concatenate(experts) if experts else None)
 
     def branches(self) -> Iterator["Sample"]:
@@ -110,10 +122,12 @@ class Sample:
         if not self.forks:
             yield self
             return
-        path = np.zeros(0, np.int64)
+        path, images = np.zeros(0, np.int64), list[ImageSpan]()
         for shared, start, stop in self._spans():
             path = np.concatenate([path[:shared], np.arange(start, stop)])
-            branch = Sample(self.tokens[path], self.mask[path] & (path >= start))
+            images = [span for span in images if span.start < shared]
+            images += [span.moved(shared - start) for span in self.images if start <= span.start < stop]
+            branch = Sample(self.tokens[path], self.mask[path] & (path >= start), images=images)
             yield _attach_experts(branch, None if self.experts is None else self.experts[path])
 
     @property
@@ -124,28 +138,64 @@ class Sample:
     def truncated(self, limit: int) -> "Sample":
         """Return the sample with each branch cut to `limit` tokens, and without the branches that then score nothing.
 
-        The first branch always stays. The values must be scalars.
+        The first branch always stays. An image that does not fit is cut off whole. The values must be scalars.
         """
-        cut = (
-            Sample(
-                each.tokens[:limit], each.mask[:limit], experts=None if each.experts is None else each.experts[:limit]
-            )
-            for each in self.branches()
-        )
+
+        def shortened(branch: Sample) -> Sample:
+            end = branch.outside_images(limit)
+            experts = None if branch.experts is None else branch.experts[:end]
+            images = [span for span in branch.images if span.start < end]
+            return Sample(branch.tokens[:end], branch.mask[:end], experts=experts, images=images)
+
+        cut = map(shortened, self.branches())
         return Sample.from_branches((each for number, each in enumerate(cut) if each.scored or not number), self.values)
 
+    def outside_images(self, index: int) -> int:
+        """Return `index`, or the start of the image that a cut before that token would go through."""
+        return next((span.start for span in self.images if span.start < index < span.stop), index)
+
+    def prefix_key(self, with_experts: bool = False) -> bytes:
+        """Return the tokens and the images as bytes, which sort samples with a common prefix next to each other."""
+        rows = self.tokens
+        if with_experts and self.experts is not None:
+            rows = np.column_stack([rows, self.experts.reshape(len(rows), -1)])
+        parts, done = [], 0
+        for span in self.images:
+            # No token has the id -1, so these four bytes tell an image from a token.
+            parts += [rows[done : span.start].tobytes(), b"\xff" * 4, span.image.key]
+            done = span.start
+        return b"".join([*parts, rows[done:].tobytes()])
+
     def digest(self) -> bytes:
-        """Return a 16-byte hash of the tokens, the mask and the forks."""
+        """Return a 16-byte hash of the tokens, the images, the mask and the forks."""
         forks = np.array(self.forks, np.int64).tobytes()
-        return blake2b(self.tokens.tobytes() + self.mask.tobytes() + forks, digest_size=16).digest()
+        return blake2b(self.prefix_key() + self.mask.tobytes() + forks, digest_size=16).digest()
 
     def with_values(self, **values: Any) -> "Sample":
         """Return a copy with `values` added, each a scalar or `[scored]`."""
-        return _attach_experts(Sample(self.tokens, self.mask, {**self.values, **values}, self.forks), self.experts)
+        copy = Sample(self.tokens, self.mask, {**self.values, **values}, self.forks, images=self.images)
+        return _attach_experts(copy, self.experts)
 
     def without_experts(self) -> "Sample":
         """Return the sample for a model that is to choose its own experts."""
-        return self if self.experts is None else Sample(self.tokens, self.mask, self.values, self.forks)
+        return (
+            self
+            if self.experts is None
+            else Sample(self.tokens, self.mask, self.values, self.forks, images=self.images)
+        )
+
+    def _check_images(self) -> None:
+        edges = [0, *(edge for span in self.images for edge in (span.start, span.stop)), len(self.tokens)]
+        if any(first > second for first, second in pairwise(edges)) or any(s.start == s.stop for s in self.images):
+            raise UserError(f"the images' spans must lie in order within the sample's {len(self.tokens)} tokens")
+        if self.forks and (
+            any(self.outside_images(start) != start for start, _ in self.forks)
+            or any(
+                branch.outside_images(shared) != shared
+                for (_, shared), branch in zip(self.forks, self.branches(), strict=False)
+            )
+        ):
+            raise UserError("a sample cannot fork inside an image")
 
     def _spans(self) -> list[tuple[int, int, int]]:
         """Return, for each branch, the number of tokens that it shares, and where its own start and stop."""
@@ -177,10 +227,19 @@ def common_prefix(first: NDArray[np.int32], second: NDArray[np.int32]) -> int:
 
 
 def shared_length(first: Sample, second: Sample, ignore_last_experts: bool = False) -> int:
-    """Return the number of leading tokens for which two whole sequences have the same ids and the same experts.
+    """Return the number of leading tokens for which two whole sequences have the same ids, images and experts.
 
-    With `ignore_last_experts`, the last token of `first` needs only the same id.
+    An image is shared whole or not at all. With `ignore_last_experts`, the last token of `first` needs only the same
+    id.
     """
+    length = _same_routing_length(first, second, ignore_last_experts)
+    for one, other in zip_longest(first.images, second.images):
+        if one != other:
+            return min(first.outside_images(length), *(span.start for span in (one, other) if span))
+    return first.outside_images(length)
+
+
+def _same_routing_length(first: Sample, second: Sample, ignore_last_experts: bool) -> int:
     length = common_prefix(first.tokens, second.tokens)
     if first.experts is None or second.experts is None:
         return length if first.experts is second.experts else 0

@@ -3,7 +3,7 @@
 from datetime import date
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, PositiveFloat, field_validator, model_validator
+from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from megalign.errors import closest_match
 from megalign.settings import Settings, one_or_many
@@ -133,6 +133,14 @@ class Data(Settings):
     """What to do with a row over `data.max_length`: `drop` it, or `truncate` its end. An online method's prompts cannot
     be truncated.
     """
+    max_image_tokens: PositiveInt | None = None
+    """The most tokens that one image may take, which sets its resolution. By default the model's processor decides. See
+    docs/images.md#resolution.
+    """
+    max_image_pixels: Annotated[int, Field(gt=0, le=2**27)] = 8192 * 8192
+    """An image whose width times its height is more than this is refused before it is decoded."""
+    image_urls: bool = False
+    """Download the images that rows give as `http` or `https` URLs. Otherwise such a row is refused."""
     bad_rows: Literal["stop", "skip"] = "stop"
     """What to do with a row that cannot be used: `stop` the run, or `skip` the row and count it."""
     shuffle: bool = True

@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
     from torch import Tensor
 
+    from megalign.data.images.image import ImageSpan
+
 
 @dataclass(frozen=True)
 class Completion:
@@ -46,6 +48,8 @@ class Request:
     """Tokens that end an answer in place of the model's own."""
     session: tuple[int, ...] | None = None
     """What the requests of one episode have in common. They go to the same server, which has their cache."""
+    images: tuple["ImageSpan", ...] = ()
+    """The prompt's images, each with its place among the prompt's tokens."""
 
 
 type Submit = Callable[[Request], Future[list[Completion]]]

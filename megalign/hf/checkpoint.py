@@ -6,7 +6,7 @@ import json
 import math
 import os
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from pathlib import Path
@@ -22,16 +22,18 @@ from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrained
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from megalign.data.chat import ChatEncoder
+from megalign.data.images.processor import ImageProcessor
 from megalign.errors import UserError, explain_read_errors, first_line
 from megalign.hf.architecture import EMBEDDING, LM_HEAD, SCORE_HEAD, Architecture
 from megalign.hf.config import is_multimodal, language_model_config, quantization_of
-from megalign.hf.families import ALIASES, FAMILIES, refusal
+from megalign.hf.families import ALIASES, FAMILIES, VISION_FAMILIES, refusal
 from megalign.hf.quantized import VALUES, check_format, dequantized_shape
 from megalign.hf.read_architecture import UnsupportedError, read_architecture
 from megalign.hf.run_checkpoints import description_folder, folder_with_weights
 from megalign.hf.settings import RewardHead
 from megalign.hf.stored import Naming, StoredTensor, group_parts
 from megalign.hf.turns import find_turn_ends
+from megalign.hf.vision.architecture import VisionArchitecture
 
 CONFIG = "config.json"
 WEIGHTS_FILE = "model.safetensors"
@@ -132,6 +134,44 @@ class HfCheckpoint:
     @property
     def is_multimodal(self) -> bool:
         return is_multimodal(self.stored_config)
+
+    @cached_property
+    def vision(self) -> VisionArchitecture | None:
+        """The vision tower, or None if the model cannot be given images."""
+        with explain_read_errors(self.folder / CONFIG):
+            return VisionArchitecture.of(self.stored_config)
+
+    def require_vision(self) -> VisionArchitecture:
+        """Return the vision tower, or raise a `UserError` that says why the model cannot be given images."""
+        if self.vision:
+            return self.vision
+        if self.is_multimodal:
+            raise UserError(
+                f"images are not implemented for model {self.name}, whose type is {self.stored_config['model_type']}; "
+                f"they are for {', '.join(VISION_FAMILIES)}"
+            )
+        raise UserError(f"model {self.name} has no vision tower, so it cannot be given images")
+
+    @cached_property
+    def image_processor(self) -> ImageProcessor:
+        return ImageProcessor(self.folder, self.require_vision().image_token)
+
+    def vision_tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
+        """Read the vision tower's tensors, dequantised. Call `with_weights` first."""
+        file_names = self.stored_tensors()
+        stored = group_parts(file_names)
+        for name, shape in self.require_vision().shapes.items():
+            stored_name, _ = self.naming.locate(name)
+            if stored_name not in stored:
+                raise UserError(f"model {self.name} lacks the tensor {stored_name} of its vision tower")
+            parts = {part: (self.fetch(file_names[each]), each) for part, each in stored[stored_name].items()}
+            tensor = StoredTensor(parts, self.quantization).read()
+            if tensor.shape != shape:
+                raise UserError(
+                    f"model {self.name}: {stored_name} has shape {list(tensor.shape)}, but config.json makes it "
+                    f"{list(shape)}"
+                )
+            yield name, tensor
 
     @cached_property
     def architecture(self) -> Architecture:

@@ -7,7 +7,7 @@ from typing import Any
 
 from transformers import AutoConfig, PreTrainedConfig
 
-from megalign.hf.families import ALIASES, MULTIMODAL
+from megalign.hf.families import ALIASES, MULTIMODAL, VISION_FAMILIES
 
 TEXT_CONFIG, QUANTIZATION_CONFIG = "text_config", "quantization_config"
 
@@ -66,4 +66,6 @@ def wrapper_prefixes(stored: Mapping[str, Any]) -> dict[str, str]:
     """Map the beginnings of the language model's names to those that they have in the loaded multimodal model."""
     if stored.get("model_type") == "llama4":
         return {"": "language_model."}
+    if family := VISION_FAMILIES.get(stored["model_type"]):
+        return {f"{module}.": f"{module}." for module in family.modules} | {"model.": f"model.{family.language_model}."}
     return {"model.": "model.language_model."} if is_multimodal(stored) else {}

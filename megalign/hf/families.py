@@ -95,6 +95,7 @@ ALIASES = {"kimi_k2": "deepseek_v3", "qwen3_vl_text": "qwen3", "qwen3_vl_moe_tex
 MULTIMODAL = (
     "gemma3",
     "gemma4",
+    "idefics3",
     "kimi_k25",
     "llama4",
     "mistral3",
@@ -102,8 +103,56 @@ MULTIMODAL = (
     "qwen3_5_moe",
     "qwen3_vl",
     "qwen3_vl_moe",
+    "smolvlm",
 )
 """Model types that wrap a language model, whose config is under `text_config`."""
+
+
+@dataclass(frozen=True)
+class VisionFamily:
+    """The facts about a vision-language model that its config does not give. Names are those of the loaded model."""
+
+    modules: tuple[str, ...]
+    """The modules of the vision tower: its encoder and its projector."""
+    projector: tuple[str, ...]
+    """The modules that map the encoder's outputs to the language model's hidden size."""
+    language_model: str = "language_model"
+    deepstack: bool = False
+    """Whether the outputs of some of the encoder's layers are added to those of the language model's first layers."""
+    default_rope_sections: tuple[int, int, int] | None = None
+    """The default `mrope_section` of a model whose positions have three axes."""
+    bidirectional: bool = False
+    """Whether an image's tokens attend to each other in both directions."""
+
+
+_SMOLVLM = VisionFamily(("model.vision_model", "model.connector"), ("model.connector",), language_model="text_model")
+_QWEN3_VL = VisionFamily(
+    ("model.visual",),
+    ("model.visual.merger", "model.visual.deepstack_merger_list"),
+    deepstack=True,
+    default_rope_sections=(24, 20, 20),
+)
+_QWEN3_5 = VisionFamily(("model.visual",), ("model.visual.merger",), default_rope_sections=(11, 11, 10))
+
+VISION_FAMILIES = {
+    "gemma3": VisionFamily(
+        ("model.vision_tower", "model.multi_modal_projector"), ("model.multi_modal_projector",), bidirectional=True
+    ),
+    "idefics3": _SMOLVLM,
+    "qwen3_5": _QWEN3_5,
+    "qwen3_5_moe": _QWEN3_5,
+    "qwen3_vl": _QWEN3_VL,
+    "qwen3_vl_moe": _QWEN3_VL,
+    "smolvlm": _SMOLVLM,
+}
+"""The multimodal model types that can be trained on images. The others are trained on text alone."""
+VISION_MODULES = tuple(dict.fromkeys(f"{module}." for each in VISION_FAMILIES.values() for module in each.modules))
+
+
+def is_vision(name: str) -> bool:
+    """Return whether a tensor belongs to a vision tower, by its name in the loaded model."""
+    return name.startswith(VISION_MODULES)
+
 
 REFUSALS = {
     "beam": "its depth-scaled residuals are not implemented",

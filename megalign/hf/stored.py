@@ -16,11 +16,12 @@ from torch import Tensor
 
 from megalign.errors import explain_read_errors
 from megalign.hf.architecture import Architecture
-from megalign.hf.families import FAMILIES, renamed
+from megalign.hf.families import FAMILIES, VISION_MODULES, renamed
 from megalign.hf.quantized import VALUES, dequantize, split_part_name
 
 WRAPPER_PREFIXES = (
     {"model.": "model.language_model."},
+    {"model.": "model.text_model."},
     {"": "language_model."},
     {"model.layers.": "language_model.model.blocks.", "": "language_model."},
 )
@@ -38,6 +39,21 @@ def group_parts(stored_names: Iterable[str]) -> dict[str, dict[str, str]]:
         name, part = split_part_name(stored_name)
         groups[name][part] = stored_name
     return dict(groups)
+
+
+def _vision_prefixes(stored_names: Collection[str]) -> dict[str, str]:
+    """Map the beginnings of a vision tower's names in the loaded model to those in the files.
+
+    Gemma 3's files may lack the leading `model.`, and may nest its encoder in a further `vision_model`.
+    """
+    prefixes = {}
+    for module in VISION_MODULES:
+        spellings = [
+            each + inner for inner in ("vision_model.", "") for each in (module, module.removeprefix("model."))
+        ]
+        if stored := next((each for each in spellings if any(name.startswith(each) for name in stored_names)), None):
+            prefixes[module] = stored
+    return prefixes
 
 
 @dataclass(frozen=True)
@@ -119,7 +135,7 @@ class Naming:
         prefixes = max(candidates, key=lambda each: sum(renamed(name, each) in names for name in model.shapes))
         expert = next(filter(None, map(_ONE_EXPERT.fullmatch, model.shapes)), None)
         is_stacked = expert and renamed(f"{expert[1]}.down_proj", prefixes) in names
-        return cls(prefixes, model.experts.count if model.experts and is_stacked else 0)
+        return cls(_vision_prefixes(names) | dict(prefixes), model.experts.count if model.experts and is_stacked else 0)
 
     def locate(self, name: str) -> tuple[str, ExpertSlice | None]:
         """Return the name in the files that holds a tensor, and the tensor's place there if that is a stack."""

@@ -239,7 +239,7 @@ def _scoring_only(sample: Sample, keep: NDArray[np.bool_]) -> Sample:
     mask = sample.mask.copy()
     mask[sample.mask] = keep
     values = {name: value[keep] if value.ndim else value for name, value in sample.values.items()}
-    return Sample(sample.tokens, mask, values, sample.forks, sample.experts)
+    return Sample(sample.tokens, mask, values, sample.forks, sample.experts, sample.images)
 
 
 def _with_old_logprobs(loss: LossFunction) -> LossFunction:

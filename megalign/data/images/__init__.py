@@ -1,0 +1,1 @@
+"""Images: their identity, their decoding, and the tokens that stand for them."""

@@ -1,0 +1,134 @@
+"""Ask a model's `transformers` processor which tokens stand for an image, and which pixels its vision tower takes."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import PIL.Image
+from numpy.typing import ArrayLike
+
+from megalign.data.images.image import Image, ImageSpan
+from megalign.errors import UserError, explain_read_errors, first_line
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+CACHED_SIZES = 4096
+
+
+@dataclass(frozen=True)
+class ImageLayout:
+    """What the processor makes of any image of one size."""
+
+    text: str
+    """The text that replaces the image's placeholder in a rendered chat."""
+    tokens: int
+    """The number of image tokens in that text, each of which gets one embedding from the tower."""
+    grid: tuple[int, int] | None
+    """The rows and columns of those tokens, if the model gives them positions with three axes."""
+    pixel_bytes: int
+    """The size of the tower's input."""
+
+
+class ImageProcessor:
+    """The processor of a vision-language model. It is loaded at first use, so text-only data never needs it."""
+
+    def __init__(self, folder: Path, image_token: int) -> None:
+        self.folder = folder
+        self.image_token = image_token
+        """The id of the token whose embedding the tower replaces."""
+        self._cached_layout = lru_cache(CACHED_SIZES)(self._measure)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ImageProcessor, (self.folder, self.image_token)
+
+    @cached_property
+    def hf(self) -> Any:
+        """The `transformers` processor."""
+        from transformers import AutoProcessor
+
+        with explain_read_errors(f"the image processor in {self.folder}"):
+            try:
+                processor = AutoProcessor.from_pretrained(self.folder, trust_remote_code=False)
+            except ImportError as error:
+                raise UserError(
+                    f"this model's image processor needs more packages: pip install 'megalign[vision]' "
+                    f"({first_line(error)})"
+                ) from error
+        if not hasattr(processor, "image_processor"):
+            raise UserError(f"{self.folder} has no image processor: it lacks a preprocessor_config.json")
+        return processor
+
+    @property
+    def placeholder(self) -> str:
+        """The marker that the chat template writes once for each image, such as `<image>` or `<|image_pad|>`."""
+        return str(self.hf.image_token)
+
+    def layout(self, image: Image) -> ImageLayout:
+        return self._cached_layout(image.size, image.max_tokens)
+
+    def pixels(self, image: Image) -> dict[str, "Tensor"]:
+        """Decode an image, and return the arguments of the model's `get_image_features` for it."""
+        inputs = self.hf.image_processor([[image.decode()]], return_tensors="pt", **self.options(image.max_tokens))
+        return {name: inputs[name] for name in inputs if name.startswith(("pixel_", "image_grid"))}
+
+    def locate(self, tokens: ArrayLike, images: Sequence[Image]) -> tuple[ImageSpan, ...]:
+        """Return the span of each image in `tokens`, `[length]`, which are the ids that the processor would give."""
+        indices = np.flatnonzero(np.asarray(tokens) == self.image_token)
+        counts = [self.layout(image).tokens for image in images]
+        if sum(counts) != len(indices):
+            raise UserError(
+                f"the text has {len(indices)} image tokens, but its {len(images)} images take {sum(counts)}"
+            )
+        return tuple(
+            ImageSpan(image, int(indices[stop - count]), int(indices[stop - 1]) + 1)
+            for image, count, stop in zip(images, counts, np.cumsum(counts, dtype=int), strict=True)
+        )
+
+    def options(self, max_tokens: int | None) -> dict[str, Any]:
+        """Return the settings of the image processor under which an image takes at most `max_tokens` tokens."""
+        processor = self.hf.image_processor
+        if max_tokens is None:
+            return {}
+        if hasattr(processor, "merge_size"):
+            # Qwen scales an image to an area between these two numbers of pixels, whatever their names suggest.
+            area = min(processor.size["longest_edge"], max_tokens * (processor.patch_size * processor.merge_size) ** 2)
+            return {"size": {"shortest_edge": min(processor.size["shortest_edge"], area), "longest_edge": area}}
+        if hasattr(processor, "max_image_size"):
+            # SmolVLM cuts an image into up to n x n tiles. If there are several, it adds a tile of the whole image.
+            side = max(1, math.isqrt(max(0, max_tokens // self.hf.image_seq_len - 1)))
+            edge = side * processor.max_image_size["longest_edge"]
+            return {"size": {"longest_edge": min(processor.size["longest_edge"], edge)}}
+        return {}
+
+    def _measure(self, size: tuple[int, int], max_tokens: int | None) -> ImageLayout:
+        """Run the processor on a blank image. Its own formulas for the number of tokens do not give the text."""
+        try:
+            outputs = self.hf(
+                text=[self.placeholder],
+                images=[[PIL.Image.new("RGB", size)]],
+                return_text_replacement_offsets=True,
+                images_kwargs=self.options(max_tokens),
+            )
+        except ValueError as error:
+            raise UserError(f"the processor refuses an image of {size[0]} x {size[1]}: {first_line(error)}") from error
+        tokens = list(outputs["input_ids"][0]).count(self.image_token)
+        if max_tokens is not None and tokens > max_tokens:
+            raise UserError(
+                f"this model needs at least {tokens} tokens for an image of {size[0]} x {size[1]}, which is more than "
+                f"the limit of {max_tokens} (data.max_image_tokens)"
+            )
+        grid = None
+        if "image_grid_thw" in outputs:
+            _, rows, columns = (
+                int(each) // self.hf.image_processor.merge_size for each in outputs["image_grid_thw"][0]
+            )
+            grid = rows, columns
+        text = outputs["text_replacement_offsets"][0][0]["replacement"]
+        return ImageLayout(
+            text, tokens, grid, np.asarray(outputs["pixel_values"][0]).nbytes * len(outputs["pixel_values"])
+        )
