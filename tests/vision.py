@@ -65,7 +65,7 @@ def config_and_processor(family):
         options = {"video_processor": hf.Qwen3VLVideoProcessor()}
         rope = {"rope_type": "default", "rope_theta": 50.0, "mrope_section": [4, 2, 2], "mrope_interleaved": True}
         tower = QWEN_TOWER | {"out_hidden_size": 32, "num_position_embeddings": 16}
-        text = TEXT | (EXPERTS | {"num_experts": 4} if "moe" in family else {})
+        text = TEXT | (EXPERTS | {"num_experts": 4, "moe_intermediate_size": 12} if "moe" in family else {})
         if family.startswith("qwen3_5"):
             rope |= {"partial_rotary_factor": 0.5, "mrope_section": [2, 1, 1]}
             text |= GATED_DELTA | ({"shared_expert_intermediate_size": 24} if "moe" in family else {})

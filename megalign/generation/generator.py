@@ -2,7 +2,7 @@
 
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -51,9 +51,24 @@ class Request:
     images: tuple["ImageSpan", ...] = ()
     """The prompt's images, each with its place among the prompt's tokens."""
 
+    def cache_keys(self) -> list[Hashable]:
+        """Return a key for each of the prompt's tokens. Two prompts have a prefix in common as far as these are equal.
+
+        A key is the token's id, except that the first token of an image stands for the image's content and whole span.
+        """
+        keys: list[Hashable] = list(self.prompt)
+        for span in self.images:
+            keys[span.start] = span.image.key, tuple(self.prompt[span.start : span.stop])
+        return keys
+
 
 type Submit = Callable[[Request], Future[list[Completion]]]
 """A thread-safe function that starts to generate a request's answers. Cancelling the future drops the request."""
+
+
+def images_argument(images: Sequence[Sequence["ImageSpan"]]) -> dict[str, Sequence[Sequence["ImageSpan"]]]:
+    """Return `images` as a keyword argument of `Generator.generate`, or no argument if no prompt has an image."""
+    return {"images": images} if any(images) else {}
 
 
 class RequestQueue:
@@ -108,11 +123,16 @@ class Generator(ABC):
         sampling: Sampling,
         seed: int | Sequence[int] = 0,
         pause: Callable[[], None] | None = None,
+        images: Sequence[Sequence["ImageSpan"]] | None = None,
     ) -> list[list[Completion]]:
         """Return `sampling.samples` completions for each prompt.
 
-        All ranks call `pause` together at intervals. It may raise an exception to interrupt generation.
+        All ranks call `pause` together at intervals. It may raise an exception to interrupt generation. `images`
+        has each prompt's images. A run passes it only if there are any, so a generator for text may leave it out.
         """
+
+    def prefetch(self, images: Sequence[Sequence["ImageSpan"]]) -> None:  # noqa: B027
+        """Start to decode the `images` of a later `generate`. Any thread may call this."""
 
     def serve(self, requests: RequestQueue | None, pause: Callable[[], None] | None = None) -> None:
         """Answer requests as they arrive, until the queue is closed. Rank 0 passes the queue, and other ranks None.
@@ -124,7 +144,8 @@ class Generator(ABC):
         while not ranks.broadcast(requests.closed if requests else None):
             taken = requests.take(timeout=0.1) if requests else []
             for index, request in enumerate(ranks.broadcast([request for request, _ in taken])):
-                (answers,) = self.generate([request.prompt], request.sampling, request.seed, pause)
+                images = images_argument([request.images])
+                (answers,) = self.generate([request.prompt], request.sampling, request.seed, pause, **images)
                 if taken:
                     with suppress(InvalidStateError):
                         taken[index][1].set_result(answers)
@@ -151,8 +172,9 @@ class FixedWeightsGenerator(Generator):
         sampling: Sampling,
         seed: int | Sequence[int] = 0,
         pause: Callable[[], None] | None = None,
+        images: Sequence[Sequence["ImageSpan"]] | None = None,
     ) -> list[list[Completion]]:
-        return self.generator.generate(prompts, sampling, seed, pause)
+        return self.generator.generate(prompts, sampling, seed, pause, **images_argument(images or ()))
 
     def serve(self, requests: RequestQueue | None, pause: Callable[[], None] | None = None) -> None:
         self.generator.serve(requests, pause)

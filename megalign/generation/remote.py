@@ -8,6 +8,7 @@ from typing import Protocol
 import numpy as np
 from torch import Tensor
 
+from megalign.data.images.image import ImageSpan
 from megalign.errors import UserError
 from megalign.generation.generator import Completion, Generator, Request, RequestQueue
 from megalign.generation.server_pool import ServerPool
@@ -85,11 +86,15 @@ class RemoteGenerator(Generator):
         sampling: Sampling,
         seed: int | Sequence[int] = 0,
         pause: Callable[[], None] | None = None,
+        images: Sequence[Sequence[ImageSpan]] | None = None,
     ) -> list[list[Completion]]:
         if not self.pool:
             return list(self.wait(None, pause).values())
         key, sampling = tuple(map(int, np.atleast_1d(np.array(seed, object)))), narrow_to(sampling, Sampling)
-        futures = [self.submit(Request(list(ids), sampling, (*key, index))) for index, ids in enumerate(prompts)]
+        futures = [
+            self.submit(Request(list(ids), sampling, (*key, index), images=tuple(images[index]) if images else ()))
+            for index, ids in enumerate(prompts)
+        ]
         try:
             return list(self.wait(first_results(futures, len(futures)), pause).values())
         finally:

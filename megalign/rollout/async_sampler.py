@@ -60,7 +60,7 @@ class AsyncSampler(Sampler):
         for number in range(batch, batch + ahead + 1):
             self._start_batch(number)
         own = sorted(position for position in self.started if position[0] == batch)
-        if [each.tokens.tolist() for each in prompts] != [self.started[each].prompt.tokens.tolist() for each in own]:
+        if [each.prefix_key() for each in prompts] != [self.started[each].prompt.prefix_key() for each in own]:
             # A user's recipe has changed its rows, which nothing could have started early.
             self._drop(own)
             return super()._generate_for_step(prompts, step, batch)

@@ -14,7 +14,7 @@ from megalign.data.chat import ChatEncoder
 from megalign.data.prompts import Prompt, group_prompts
 from megalign.data.sample import Group, Sample
 from megalign.errors import RolloutError
-from megalign.generation.generator import Completion, Generator, Request, RequestQueue, Submit
+from megalign.generation.generator import Completion, Generator, Request, RequestQueue, Submit, images_argument
 from megalign.generation.settings import Sampling
 from megalign.platform import ranks
 from megalign.rewards.scoring import MAX_SKIPPED_BATCHES, MAX_SKIPPED_PROMPTS, Rewards, Score
@@ -75,6 +75,11 @@ class Sampler:
         whole = replace(added, answers=rollout.answers + added.answers)
         return whole, means(whole.sums()) | whole.source_metrics() | self.metrics
 
+    def prefetch(self, rows: Sequence[Group]) -> None:
+        """Start to decode the images of a later step's prompts. Any thread may call this."""
+        if any(images := [prompt.images for prompt in group_prompts(rows)]):
+            self.generator.prefetch(images)
+
     def save(self, rollout: Rollout, step: int, trained: Sequence[Sample] = ()) -> None:
         """Write a step's answers if that is due, with the advantages of its `trained` samples."""
         if self.settings.save_every and step % self.settings.save_every == 0:
@@ -107,7 +112,8 @@ class Sampler:
         """
         if self.episodes:
             return self.episodes.start(prompt, sampling, seed, submit)
-        completions = submit(Request(prompt.tokens.tolist(), narrow_to(sampling, Sampling), tuple(seed)))
+        request = Request(prompt.tokens.tolist(), narrow_to(sampling, Sampling), tuple(seed), images=prompt.images)
+        completions = submit(request)
         trajectories = Future[list[Trajectory]]()
 
         def finish(done: Future[list[Completion]]) -> None:
@@ -117,7 +123,7 @@ class Sampler:
                 elif error := done.exception():
                     trajectories.set_exception(error)
                 else:
-                    trajectories.set_result([Trajectory.of_answer(prompt.tokens, each) for each in done.result()])
+                    trajectories.set_result(_single_answers(prompt, done.result()))
 
         trajectories.add_done_callback(lambda _: completions.cancel())
         completions.add_done_callback(finish)
@@ -148,12 +154,9 @@ class Sampler:
     def _trajectories(self, prompts: Sequence[Prompt], sampling: Sampling, seed: list[int]) -> list[list[Trajectory]]:
         if self.settings.multi_turn:
             return self._run_episodes(prompts, sampling, seed)
-        prompt_ids = [prompt.tokens.tolist() for prompt in prompts]
-        groups = self.generator.generate(prompt_ids, narrow_to(sampling, Sampling), seed, self.context.check_stop)
-        return [
-            [Trajectory.of_answer(prompt.tokens, completion) for completion in group]
-            for prompt, group in zip(prompts, groups, strict=True)
-        ]
+        ids, images = [prompt.tokens.tolist() for prompt in prompts], images_argument([each.images for each in prompts])
+        groups = self.generator.generate(ids, narrow_to(sampling, Sampling), seed, self.context.check_stop, **images)
+        return [_single_answers(prompt, group) for prompt, group in zip(prompts, groups, strict=True)]
 
     def _run_episodes(self, prompts: Sequence[Prompt], sampling: Sampling, seed: list[int]) -> list[list[Trajectory]]:
         """Run the episodes in the background on rank 0, while all ranks answer their model calls."""
@@ -226,3 +229,7 @@ class Sampler:
         started = time.perf_counter()
         yield
         self.metrics[f"{stage}_seconds"] = self.metrics.get(f"{stage}_seconds", 0) + time.perf_counter() - started
+
+
+def _single_answers(prompt: Prompt, completions: Sequence[Completion]) -> list[Trajectory]:
+    return [Trajectory.of_answer(prompt.tokens, completion, prompt.images) for completion in completions]

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from megalign.data.sample import Group
 from megalign.platform.thread_pool import DaemonThreadPool
+from megalign.rollout.sampler import Sampler
 from megalign.training.job import Job
 
 if TYPE_CHECKING:
@@ -13,8 +14,8 @@ if TYPE_CHECKING:
 
 
 class BatchLoader:
-    def __init__(self, job: Job, engine: "Engine") -> None:
-        self.job, self.engine, self.thread = job, engine, DaemonThreadPool()
+    def __init__(self, job: Job, engine: "Engine", sampler: Sampler | None = None) -> None:
+        self.job, self.engine, self.sampler, self.thread = job, engine, sampler, DaemonThreadPool()
         self.next_batch: Future[Sequence[Group]] | None = None
 
     def get(self, step: int) -> Sequence[Group]:
@@ -31,4 +32,6 @@ class BatchLoader:
         # An online method's rows are prompts, and its samples do not exist yet.
         if not self.job.run.online:
             self.engine.prefetch(rows)
+        elif self.sampler:
+            self.sampler.prefetch(rows)
         return rows

@@ -65,9 +65,12 @@ def build_engines(job: Job) -> dict[str, "Engine"]:
     return engines
 
 
-def build_generator(job: Job, stops: list[list[int]] | None = None) -> HfGenerator:
-    run = job.run
-    return HfGenerator(job.checkpoint, run.precision, run.rollout.batch_size, stops, run.kernels.onednn, run.rollout)
+def build_generator(job: Job, stops: list[list[int]] | None = None, engine: "Engine | None" = None) -> HfGenerator:
+    """Return the built-in generator. It shares the vision tower of `engine`, whose weights it is to get."""
+    run, tower = job.run, (lambda: engine.vision_tower) if engine else None
+    return HfGenerator(
+        job.checkpoint, run.precision, run.rollout.batch_size, stops, run.kernels.onednn, run.rollout, tower
+    )
 
 
 def build_tracer(job: Job, engine: "Engine", toolbox: Toolbox, context: RunContext) -> TraceFunction | None:
@@ -79,7 +82,7 @@ def build_tracer(job: Job, engine: "Engine", toolbox: Toolbox, context: RunConte
         return None
     assert isinstance(job.run.recipe, TraceGenerationSettings)
     encoder = TraceEncoder(trace, chat_encoder(job.run, job.checkpoint))
-    generator = build_generator(job, trace_stops(encoder))
+    generator = build_generator(job, trace_stops(encoder), engine)
 
     def generate(texts: list[list[int]], sampling: Sampling) -> list[Completion]:
         return [completion for (completion,) in generator.generate(texts, sampling, pause=context.check_stop)]
@@ -105,6 +108,7 @@ def build_sampler(
     context: RunContext,
     remote: RemoteGenerator | None,
     order: PromptOrder | None = None,
+    engine: "Engine | None" = None,
 ) -> Sampler | None:
     """Return the sampler of an online method. Only a training run has an `order`, and may be asynchronous."""
     if not (run := job.run).online:
@@ -117,7 +121,7 @@ def build_sampler(
     common = weights, chat_encoder(run, job.checkpoint), rewards, run.seed, context, episodes
     if remote and order and run.rollout.max_staleness:
         return AsyncSampler(run.rollout, remote, *common, order=order)
-    return Sampler(run.rollout, remote or build_generator(job), *common)
+    return Sampler(run.rollout, remote or build_generator(job, engine=engine), *common)
 
 
 def build_recipe(

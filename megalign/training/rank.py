@@ -55,7 +55,7 @@ def _build_loop(context: TrainingContext, stack: ExitStack) -> Loop:
     engines = build_engines(job)
     policy = engines[POLICY]
     weights, order = partial(policy.hf_weights, quantized=True), PromptOrder(job.batch)
-    sampler = build_sampler(job, weights, rewards, toolbox, context, servers.generator, order)
+    sampler = build_sampler(job, weights, rewards, toolbox, context, servers.generator, order, policy)
     if sampler:
         stack.callback(sampler.close)
     checkpoint = choose_checkpoint(run, folder, context)
@@ -79,7 +79,7 @@ def _build_loop(context: TrainingContext, stack: ExitStack) -> Loop:
         progress,
         context,
         saver,
-        batches=stack.enter_context(closing(BatchLoader(job, policy))),
+        batches=stack.enter_context(closing(BatchLoader(job, policy, sampler))),
         evaluator=Evaluator(job, recipe, progress, context),
         meter=StepMeter(run, folder.path, [engine.take_usage for engine in engines.values()]),
         log=stack.enter_context(closing(MetricLog(context))),

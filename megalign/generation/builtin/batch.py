@@ -16,9 +16,9 @@ from itertools import pairwise
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
+from megalign.generation.builtin.images import Integers, PromptImages
 from megalign.generation.builtin.prefix_cache import SCRATCH_SLOT, ZERO_SLOT, Slots
 from megalign.platform.device import CUDA, on_device
 
@@ -27,8 +27,6 @@ GATHER_COST = 64 if CUDA else 8
 KEY_ALIGNMENT = 16
 GRAPH_KEY_ALIGNMENT = 256
 """A CUDA graph serves the passes until a row's keys outgrow its padding."""
-
-type Integers = NDArray[np.int64]
 
 
 @dataclass
@@ -45,10 +43,16 @@ class Span:
     state_before: int = ZERO_SLOT
     state_after: int = SCRATCH_SLOT
     """The slots from which the recurrent layers read their state, and to which they write it."""
+    images: PromptImages | None = None
+    """The images of the sequence's prompt, if it has any."""
 
     @property
     def start(self) -> int:
         return len(self.path) - len(self.tokens)
+
+    def last_visible(self, position: int) -> int:
+        """Return the last position that the token at `position` attends to."""
+        return self.images.last_visible(position) if self.images else position
 
 
 @dataclass(frozen=True)
@@ -65,17 +69,23 @@ class ForwardBatch:
     logit_indices: Tensor
     """[spans that need logits]: the index of each one's last token in the flattened rows."""
     span_lengths: tuple[int, ...]
+    rope_positions: Tensor | None = None
+    """[3, rows, width]: each token's RoPE position on three axes, if an image makes any differ from its position."""
+    last_visible: Tensor | None = None
+    """[rows, width]: the last position that each token attends to, if any is within a bidirectional image."""
 
     @property
     def tensors(self) -> list[Tensor]:
-        return [self.queries, *self.keys.values(), self.states, self.logit_indices]
+        optional = [tensor for tensor in (self.rope_positions, self.last_visible) if tensor is not None]
+        return [self.queries, *self.keys.values(), self.states, self.logit_indices, *optional]
 
     def mask(self, window: int | None, chunked: bool, dtype: torch.dtype) -> Tensor:
         """Return the additive attention mask [rows, 1, width, keys] of the layers that have this window."""
         _, key_positions, first, stop = self.keys[window][:, :, None, :]
         positions = self.queries[1, :, :, None]
         columns = torch.arange(positions.shape[1], device=positions.device)[:, None]
-        visible = (first <= columns) & (columns < stop) & (key_positions <= positions)
+        last_visible = positions if self.last_visible is None else self.last_visible[:, :, None]
+        visible = (first <= columns) & (columns < stop) & (key_positions <= last_visible)
         if window:
             visible &= key_positions >= (positions - positions % window if chunked else positions - window + 1)
         return torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, torch.finfo(dtype).min)[:, None]
@@ -110,7 +120,31 @@ def build_batch(
         on_device(np.ascontiguousarray(states)),
         on_device(logit_indices),
         tuple(lengths),
+        _rope_positions(spans, rows, width),
+        _last_visible(spans, tokens[1], rows, width),
     )
+
+
+def _rope_positions(spans: Sequence[Span], rows: int, width: int) -> Tensor | None:
+    if not any(span.images and span.images.has_three_axes for span in spans):
+        return None
+    positions = [
+        span.images.rope_positions(span.start, len(span.path))
+        if span.images
+        else np.arange(span.start, len(span.path))[:, None].repeat(3, 1)
+        for span in spans
+    ]
+    padded = _pad_columns(np.concatenate(positions).T, rows * width, (0, 0, 0))
+    return on_device(np.ascontiguousarray(padded).reshape(3, rows, width))
+
+
+def _last_visible(spans: Sequence[Span], positions: Integers, rows: int, width: int) -> Tensor | None:
+    if not any(span.images for span in spans):
+        return None
+    last = [span.last_visible(position) for span in spans for position in range(span.start, len(span.path))]
+    if np.array_equal(last, positions):
+        return None
+    return on_device(_pad_columns(np.array([last]), rows * width, (0,)).reshape(rows, width))
 
 
 def _written_slots(span: Span) -> Slots:
@@ -162,19 +196,20 @@ def _row_keys(spans: Sequence[Span], shared: list[int], ends: Integers, start: i
 
     The first four values are those of `ForwardBatch.keys`. The fifth is the lowest position among the key's queries.
     """
-    parts: list[tuple[Slots, int, int, int]] = []
+    parts: list[tuple[Slots, int, int, int, int]] = []
     for index in range(int(ends.searchsorted(start, "right")), min(int(ends.searchsorted(stop)) + 1, len(spans))):
         span, end = spans[index], int(ends[index])
         first, last = max(start, end - len(span.tokens)), min(stop, end)
-        path = span.path[: len(span.path) - (end - last)]
-        parts.append((path, min(shared[index], len(path)) if parts else 0, first - start, last - start))
-    keys = np.empty((5, sum(len(path) - common for path, common, _, _ in parts)), np.int64)
+        position = len(span.path) - (end - first)
+        path = span.path[: span.last_visible(position + last - first - 1) + 1]
+        parts.append((path, min(shared[index], len(path)) if parts else 0, position, first - start, last - start))
+    keys = np.empty((5, sum(len(path) - common for path, common, *_ in parts)), np.int64)
     slots, positions, first_columns, stop_columns, nearest = keys
     # The indices into `keys` of the current span's path.
     indices, count = np.empty(0, np.int64), 0
-    for path, common, first, last in parts:
+    for path, common, position, first, last in parts:
         own = slice(count, count := count + len(path) - common)
-        position, inherited = len(path) - (last - first), indices[:common]
+        inherited = indices[:common]
         slots[own], positions[own] = path[common:], np.arange(common, len(path))
         first_columns[own], stop_columns[own], nearest[own] = first, last, position
         stop_columns[inherited], nearest[inherited] = last, np.minimum(nearest[inherited], position)

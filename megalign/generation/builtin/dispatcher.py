@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -21,7 +21,7 @@ type AnswerKey = tuple[int, int]
 
 
 class PrefixRouter:
-    """Remembers which ranks have computed which prefixes, as hashes of whole blocks of tokens.
+    """Remembers which ranks have computed which prefixes, as hashes of whole blocks of `Request.cache_keys`.
 
     It only guides the choice of a rank, so an entry that is out of date costs time and nothing else.
     """
@@ -32,14 +32,14 @@ class PrefixRouter:
     def clear(self) -> None:
         self._ranks.clear()
 
-    def record(self, tokens: Sequence[int], rank: int) -> None:
+    def record(self, tokens: Sequence[Hashable], rank: int) -> None:
         if len(self._ranks) > MAX_BLOCKS:
             self.clear()
         for prefix in _prefix_hashes(tokens):
             if rank not in (known := self._ranks.get(prefix, ())):
                 self._ranks[prefix] = (*known, rank)
 
-    def choose(self, prompt: Sequence[int], loads: Sequence[int]) -> int:
+    def choose(self, prompt: Sequence[Hashable], loads: Sequence[int]) -> int:
         """Return the rank with the longest prefix of `prompt`, and among equals the one with the fewest open answers.
 
         A rank with far more answers than the least busy one is passed over, since a common system prompt would
@@ -53,7 +53,7 @@ class PrefixRouter:
         return min(range(len(loads)), key=lambda rank: (loads[rank] > limit, -blocks[rank], loads[rank]))
 
 
-def _prefix_hashes(tokens: Sequence[int]) -> Iterator[int]:
+def _prefix_hashes(tokens: Sequence[Hashable]) -> Iterator[int]:
     prefix = 0
     for block in itertools.batched(tokens, BLOCK_TOKENS):
         if len(block) == BLOCK_TOKENS:
@@ -101,7 +101,7 @@ class Dispatcher:
             entry = self._open[number]
             entry.answers[sample] = completion
             if len(self._loads) > 1:
-                self._router.record([*entry.request.prompt, *completion.tokens], entry.rank)
+                self._router.record([*entry.request.cache_keys(), *completion.tokens], entry.rank)
             if len(entry.answers) == entry.request.sampling.samples:
                 self._forget(number)
                 with suppress(InvalidStateError):
@@ -126,10 +126,10 @@ class Dispatcher:
         answers = sum(self._loads) + sum(request.sampling.samples for request, _ in taken)
         even_share = math.ceil(answers / len(self._loads))
         added: list[tuple[int, int, Request]] = []
-        ranks_by_prompt: dict[tuple[int, ...], int] = {}
+        ranks_by_prompt: dict[tuple[Hashable, ...], int] = {}
         for request, future in taken:
             # Requests with one prompt, such as the first turns of a group's episodes, share a rank while it has room.
-            rank = ranks_by_prompt.get(prompt := tuple(request.prompt))
+            rank = ranks_by_prompt.get(prompt := tuple(request.cache_keys()))
             if rank is None or self._loads[rank] >= even_share:
                 rank = ranks_by_prompt[prompt] = self._router.choose(prompt, self._loads)
             number = next(self._numbers)

@@ -12,15 +12,19 @@ from typing import Any, Literal, Self
 import numpy as np
 from torch import Tensor
 
+from megalign.data.images.image import Image, ImageSpan
 from megalign.engine.settings import Precision
 from megalign.errors import UserError
 from megalign.generation.builtin.dispatcher import AnswerKey, Assignments, Dispatcher, PrefixRouter
 from megalign.generation.builtin.empty_model import EmptyModel
+from megalign.generation.builtin.images import check_spans
 from megalign.generation.builtin.runner import ModelRunner
 from megalign.generation.builtin.scheduler import AnswerRequest, Scheduler
+from megalign.generation.builtin.vision import GeneratorVision
 from megalign.generation.generator import Completion, Generator, Request, RequestQueue
 from megalign.generation.settings import DEFAULT_BATCH_SIZE, BuiltinGeneratorSettings, Sampling
 from megalign.hf.checkpoint import HfCheckpoint
+from megalign.hf.vision.tower import VisionTower
 from megalign.platform import ranks
 from megalign.platform.device import CUDA, dtype_of, release_cached_memory, without_cudnn_attention
 from megalign.platform.kernels import uses_onednn
@@ -42,10 +46,12 @@ class HfGenerator(Generator):
         stops: list[list[int]] | None = None,
         onednn: bool | Literal["auto"] = "auto",
         settings: BuiltinGeneratorSettings | None = None,
+        shared_tower: Callable[[], VisionTower] | None = None,
     ) -> None:
         """Create a generator with no weights.
 
         Each of `stops` is a sequence of token ids that ends an answer. The default is the model's stop tokens.
+        `shared_tower` returns the vision tower of the engine that the weights will come from, which saves a copy.
         """
         ranks.connect()
         settings, architecture = settings or BuiltinGeneratorSettings(), checkpoint.architecture
@@ -57,7 +63,11 @@ class HfGenerator(Generator):
         cache_bytes = settings.prefix_cache_bytes(ranks.memory_per_rank(ranks.world_size()))
         # The host must not wait for the GPU inside a graph. LongRoPE does, to read the largest position.
         cuda_graphs = settings.cuda_graphs and CUDA and not self._model.experts_wait and not architecture.max_length
-        self._scheduler = Scheduler(ModelRunner(self._model.module, architecture, cuda_graphs), batch_size, cache_bytes)
+        self._vision = GeneratorVision(checkpoint, dtype_of(precision), shared_tower)
+        runner = ModelRunner(
+            self._model.module, architecture, cuda_graphs, self._vision if checkpoint.is_multimodal else None
+        )
+        self._scheduler = Scheduler(runner, batch_size, cache_bytes)
 
     @classmethod
     def from_pretrained(
@@ -81,9 +91,10 @@ class HfGenerator(Generator):
         """Replace the weights, and clear the cache. Later tokens have `version` in `Completion.versions`.
 
         The `pause` of `serve` may call this. Unfinished answers then keep their tokens and continue on the new weights.
+        A vision tower's tensors are optional: those that `weights` lacks have the checkpoint's values.
         """
         self._clear_cache()
-        self._model.load_weights(weights)
+        self._model.load_weights(self._vision.take_tower_tensors(weights))
         self._scheduler.version = version
 
     def release(self) -> None:
@@ -97,15 +108,25 @@ class HfGenerator(Generator):
         sampling: Sampling,
         seed: int | Sequence[int] = 0,
         pause: Callable[[], None] | None = None,
+        images: Sequence[Sequence[Image | ImageSpan]] | None = None,
     ) -> list[list[Completion]]:
+        """See `Generator.generate`. An image needs no span if the prompt's ids are those that the processor gives."""
         self._check_weights()
         seeds = [(*np.atleast_1d(np.array(seed, object)), index) for index in range(len(prompts))]
+        if images is not None and len(images) != len(prompts):
+            raise UserError(f"images must have one list for each of the {len(prompts)} prompts, not {len(images)}")
+        requests = []
         for index, prompt in enumerate(prompts):
             self._check_request(prompt, sampling, seeds[index], f"prompt {index}")
-        requests = [Request(list(map(int, ids)), sampling, key) for ids, key in zip(prompts, seeds, strict=True)]
+            ids = list(map(int, prompt))
+            spans = self._checked_spans(ids, images[index], f"prompt {index}") if images else ()
+            requests.append(Request(ids, sampling, seeds[index], images=spans))
         # A prompt's samples are adjacent, so that they are usually on one rank and share its cache.
         numbers = np.array_split(np.arange(len(prompts) * sampling.samples), ranks.world_size())[ranks.rank()]
         finished: dict[AnswerKey, Completion] = {}
+        if own_images := {span.image for index in set(numbers // sampling.samples) for span in requests[index].images}:
+            # The features stay in the tower's cache, where an engine that shares the tower finds them.
+            self._vision.tower.reserve(len(own_images))
 
         def work() -> Iterator[None]:
             while self._scheduler.busy:
@@ -120,12 +141,19 @@ class HfGenerator(Generator):
         answers = _gather(finished)
         return [[answers[index, sample] for sample in range(sampling.samples)] for index in range(len(prompts))]
 
+    def prefetch(self, images: Sequence[Sequence[ImageSpan]]) -> None:
+        # These are the prompts of which `generate` gives this rank some answers.
+        share = len(images) / ranks.world_size()
+        own = images[math.floor(ranks.rank() * share) : math.ceil((ranks.rank() + 1) * share)]
+        self._vision.prefetch(span.image for spans in own for span in spans)
+
     def serve(self, requests: RequestQueue | None, pause: Callable[[], None] | None = None) -> None:
         """Answer requests as they arrive, with continuous batching on every rank. See `Generator.serve`."""
 
         def check(request: Request) -> None:
             self._check_weights()
             self._check_request(request.prompt, request.sampling, request.seed, "a request's prompt")
+            self._checked_spans(request.prompt, request.images, "a request's prompt")
 
         dispatcher = Dispatcher(requests, ranks.world_size(), check, self._router) if requests else None
         with ExitStack() as cleanup:
@@ -205,6 +233,21 @@ class HfGenerator(Generator):
             raise UserError(f"router_replay is for a mixture of experts, and {self._checkpoint.name} has no experts")
         if sampling.stop:
             _ = self._tokenizer
+
+    def _checked_spans(self, prompt: list[int], images: Sequence[Any], name: str) -> tuple[ImageSpan, ...]:
+        """Return the spans of a prompt's images, which are given either all with their spans or all without."""
+        if isinstance(images, Sequence) and not images:
+            return ()
+        processor = self._checkpoint.image_processor
+        if isinstance(images, Sequence) and all(isinstance(each, Image) for each in images):
+            try:
+                images = processor.locate(prompt, images)
+            except UserError as error:
+                raise UserError(f"{name}: {error}") from None
+        if not (isinstance(images, Sequence) and all(isinstance(each, ImageSpan) for each in images)):
+            raise UserError(f"the images of {name} must be a list of results of Image.open, or a list of ImageSpan")
+        check_spans(prompt, images, processor, name)
+        return tuple(images)
 
 
 def _are_whole_numbers(values: Any) -> bool:

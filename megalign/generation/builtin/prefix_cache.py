@@ -82,7 +82,7 @@ class SlotTable:
 class PrefixCache(SlotTable):
     """A trie of tokens, each with the slot of its keys and values. Sequences share the slots of their common prefix.
 
-    A token is any hashable value. Text tokens are their ids; an image's would be pairs of an id and the image's digest.
+    A token is any hashable value. See `Request.cache_keys`.
     """
 
     def __init__(self, min_growth: int) -> None:

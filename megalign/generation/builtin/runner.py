@@ -14,6 +14,7 @@ from megalign.generation.builtin.batch import ForwardBatch, Span, build_batch
 from megalign.generation.builtin.cuda_graphs import CudaGraphs
 from megalign.generation.builtin.kv_cache import RecurrentState, SharedKvCache, SlotTensors, scan_spans
 from megalign.generation.builtin.prefix_cache import Slots
+from megalign.generation.builtin.vision import GeneratorVision
 from megalign.hf.architecture import Architecture
 from megalign.hf.routing import record_experts
 from megalign.platform.device import on_device
@@ -22,8 +23,11 @@ from megalign.platform.device import on_device
 class ModelRunner:
     """The device's side of generation: the model, the cache's tensors and the CUDA graphs."""
 
-    def __init__(self, model: Any, architecture: Architecture, cuda_graphs: bool = False) -> None:
-        self.model, self.architecture = model, architecture
+    def __init__(
+        self, model: Any, architecture: Architecture, cuda_graphs: bool = False, vision: GeneratorVision | None = None
+    ) -> None:
+        """`vision` is needed only for prompts with images."""
+        self.model, self.architecture, self.vision = model, architecture, vision
         self.tokens, self.states = SlotTensors(), SlotTensors()
         self._graphs = CudaGraphs() if cuda_graphs else None
         self._windows = dict.fromkeys(attention.window for attention in architecture.attentions)
@@ -52,9 +56,13 @@ class ModelRunner:
 
     def run(self, spans: Sequence[Span]) -> Tensor:
         """Compute `spans`. Return logits [at least the spans that need them, vocabulary], in the spans' order."""
-        is_decoding = all(len(span.tokens) == 1 and span.needs_logits for span in spans)
+        features = self.vision.features(spans) if self.vision else None
+        is_decoding = not features and all(len(span.tokens) == 1 and span.needs_logits for span in spans)
         graphs = self._graphs if is_decoding else None
         batch = build_batch(spans, self._windows, self._token_cost, round_shapes=graphs is not None)
+        if self.vision and features:
+            with self.vision.inserting(self.model, batch, features):
+                return self._forward(batch)
         return graphs.run(self._forward, batch) if graphs else self._forward(batch)
 
     def experts(self, slots: Slots) -> NDArray[np.int16]:
@@ -66,6 +74,9 @@ class ModelRunner:
             return inputs[0].flatten(0, 1).index_select(0, batch.logit_indices)
 
         ids, positions, slots = batch.queries
+        if batch.rope_positions is not None:
+            # A text token has the same position on all three axes. `GeneratorVision.inserting` corrects the others.
+            positions = batch.rope_positions[0]
         with ExitStack() as patches:
             # `logits_to_keep` can only keep the same columns of every row.
             patches.enter_context(self.model.lm_head.register_forward_pre_hook(keep_last_tokens))

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from megalign.generation.builtin.batch import Span
+from megalign.generation.builtin.images import PromptImages
 from megalign.generation.builtin.prefix_cache import ZERO_SLOT, PrefixCache, SlotTable
 from megalign.generation.builtin.runner import ModelRunner
 from megalign.generation.builtin.sampling import draw
@@ -41,10 +42,12 @@ class AnswerRequest:
 class _RunningAnswer:
     """A prompt and the tokens that have been sampled after it."""
 
-    def __init__(self, wanted: AnswerRequest) -> None:
+    def __init__(self, wanted: AnswerRequest, images: PromptImages | None) -> None:
         request = wanted.request
         self.wanted, self.sampling = wanted, request.sampling
         self.tokens, self.prompt_length = list(request.prompt), len(request.prompt)
+        self.images, self.keys = images, request.cache_keys()
+        """`keys` has each token's key in the prefix cache."""
         self.logprobs: list[float] = []
         self.versions: list[int | None] = []
         self.earlier_experts: NDArray[np.int16] | None = None
@@ -142,8 +145,7 @@ class Scheduler:
 
     @torch.inference_mode()
     def _step(self) -> dict[Any, Completion]:
-        for key in list(islice(self._waiting, self._batch_size - len(self._running))):
-            self._running[key] = _RunningAnswer(self._waiting.pop(key))
+        self._admit_waiting_answers()
         for answer in self._running.values():
             if answer.is_prefilling:
                 self._skip_cached_tokens(answer)
@@ -166,6 +168,19 @@ class Scheduler:
         reasons = {key: answer.finish() for key, answer in answers.items() if answer in sampled}
         return {key: self._complete(key, reason) for key, reason in reasons.items() if reason}
 
+    def _admit_waiting_answers(self) -> None:
+        vision, has_new_images = self.runner.vision, False
+        for key in list(islice(self._waiting, self._batch_size - len(self._running))):
+            wanted, images = self._waiting.pop(key), None
+            if spans := wanted.request.images:
+                assert vision
+                images, has_new_images = PromptImages(wanted.request.prompt, spans, vision.checkpoint), True
+            self._running[key] = _RunningAnswer(wanted, images)
+        if vision and has_new_images:
+            # An image may be needed by several passes: it may span two chunks, or follow different text in two prompts.
+            running = (answer.wanted.request for answer in self._running.values())
+            vision.tower.reserve(len({span.image for request in running for span in request.images}))
+
     def _plan(self, answers: list[_RunningAnswer]) -> list[tuple[Span, list[_RunningAnswer]]]:
         """Return the spans of the next pass, each with the answers that it advances."""
         planned: list[tuple[Span, list[_RunningAnswer]]] = []
@@ -185,12 +200,16 @@ class Scheduler:
                 awaits_state = answer.cached > start and answer.slots[start] in first_slots
                 if stop <= start or keys > PREFILL_KEYS or awaits_state:
                     continue
+                if answer.images:
+                    # The tokens of a bidirectional image need each other's keys, so no chunk may end among them.
+                    stop = answer.images.last_visible(stop - 1) + 1
             cached = min(answer.cached, stop) - start
-            for token in answer.tokens[answer.cached : stop]:
+            for token in answer.keys[answer.cached : stop]:
                 answer.slots[answer.cached] = self._tokens.add_token(answer.last_slot, token)
                 answer.cached += 1
             sharers = [answer]
-            planned.append((Span(answer.tokens[start:stop], answer.slots[:stop], cached, stop == length), sharers))
+            span = Span(answer.tokens[start:stop], answer.slots[:stop], cached, stop == length, images=answer.images)
+            planned.append((span, sharers))
             first_slots.add(int(answer.slots[start]))
             tokens, keys = tokens + stop - start, keys + stop
             if stop == length:
@@ -200,7 +219,7 @@ class Scheduler:
     def _skip_cached_tokens(self, answer: _RunningAnswer) -> None:
         """Advance an answer over the tokens that the cache has, except its last, whose logits are needed."""
         start, slot = answer.cached, answer.last_slot
-        for token in answer.tokens[start:]:
+        for token in answer.keys[start:]:
             if (found := self._tokens.find_token(slot, token)) is None:
                 break
             answer.slots[answer.cached] = slot = found
@@ -271,6 +290,7 @@ class Scheduler:
             drawn = torch.stack([tokens.double(), logprobs.double()], 1).tolist()
             for (_, answer), (token, logprob) in zip(group, drawn, strict=True):
                 answer.tokens.append(int(token))
+                answer.keys.append(int(token))
                 answer.logprobs.append(logprob)
                 answer.versions.append(self.version)
 

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from megalign.data.fields import Message
+from megalign.data.images.image import ImageSpan
 from megalign.data.sample import Sample, common_prefix, shared_length
 from megalign.generation.generator import Completion
 
@@ -38,6 +39,8 @@ class ModelCall:
     """The completion as an assistant's message."""
     call_error: str | None = None
     """The message for the model if it has written a malformed tool call."""
+    images: tuple[ImageSpan, ...] = ()
+    """The images of the whole prompt."""
 
     @classmethod
     def after(cls, previous: Sample | None, prompt: Sequence[int], completion: Completion) -> Self:
@@ -59,7 +62,7 @@ class ModelCall:
         if previous and previous.experts is not None and experts is not None:
             experts = np.concatenate([previous.experts[: self.kept_experts], experts])
         tokens = np.concatenate([prompt, self.completion.tokens])
-        return Sample(tokens, np.arange(len(tokens)) >= len(prompt), experts=experts)
+        return Sample(tokens, np.arange(len(tokens)) >= len(prompt), experts=experts, images=self.images)
 
 
 @dataclass(frozen=True)
@@ -81,9 +84,10 @@ class Trajectory:
     """How long an episode of several turns has taken."""
 
     @classmethod
-    def of_answer(cls, prompt: NDArray[np.int32], completion: Completion) -> Self:
+    def of_answer(cls, prompt: NDArray[np.int32], completion: Completion, images: tuple[ImageSpan, ...] = ()) -> Self:
         """Return the trajectory of a single answer to `prompt`, `[length]`."""
-        return cls([ModelCall(prompt, completion)], "done" if completion.finish == "stop" else "max_tokens")
+        call = ModelCall(prompt, completion, images=images)
+        return cls([call], "done" if completion.finish == "stop" else "max_tokens")
 
     @property
     def finish(self) -> Literal["stop", "length"]:

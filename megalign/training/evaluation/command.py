@@ -158,7 +158,7 @@ def _build_recipe(job: Job, folder: EvalFolder, keep_weights: bool, context: Run
         lambda _: ((name, model.tensor(name)) for name in model.architecture.shapes),
         PipelinePlace(stage=0, stages=1, is_first=ranks.rank() == 0),
     )
-    sampler = build_sampler(job, tuple, rewards, toolbox, context, servers.generator)
+    sampler = build_sampler(job, tuple, rewards, toolbox, context, servers.generator, engine=policy)
     if sampler:
         stack.callback(sampler.close)
         weights = () if keep_weights else policy.hf_weights(quantized=True) if policy else stored
