@@ -11,7 +11,7 @@ from megalign.settings import Settings, comma_separated
 
 class Parallel(Settings):
     tp: PositiveInt = 1
-    """Tensor-parallel size. It must divide the number of key-value heads and the MLP's intermediate size."""
+    """Tensor-parallel size. It must divide the number of attention heads and the MLP's intermediate size."""
     pp: PositiveInt = 1
     """Pipeline-parallel size: any number of stages up to the number of layers."""
     vpp: PositiveInt = 1
