@@ -15,6 +15,7 @@ demo: setup
 
 docs: setup
 	$(BIN)/python -m scripts.settings_page
+	$(BIN)/python -m scripts.figures
 
 lint: setup
 	$(BIN)/ruff check
