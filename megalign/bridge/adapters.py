@@ -41,6 +41,8 @@ class Adapters:
     """The complete names of the modules whose routed experts get adapters."""
     prefixes: dict[str, str] = field(default_factory=dict)
     """How names begin in the multimodal model that wraps this one, for each beginning that differs there."""
+    vision_modules: tuple[str, ...] = ()
+    """The modules of the vision tower that are trained in full."""
 
     @classmethod
     def of(
@@ -182,7 +184,7 @@ class Adapters:
         parameters = [f"{name}.weight" for name in sorted(weights)]
         parameters += [f"{module}.{name}" for module in self.experts for name in self.model.stacked_projections]
         is_classifier = bool(self.model.pooling) and not self.model.has_lm_head
-        modules_to_save = list(map(self._loaded_name, self.full))
+        modules_to_save = [*map(self._loaded_name, self.full), *self.vision_modules]
         if tied:
             modules_to_save.append("lm_head")
         if is_classifier:

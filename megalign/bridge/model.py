@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
-from functools import partial
+from functools import cached_property, partial
 from operator import attrgetter
 from typing import Any
 
@@ -21,6 +21,8 @@ from megalign.bridge.stream import Selection
 from megalign.bridge.weights import LocalParameter, WeightConverter
 from megalign.errors import UserError
 from megalign.hf.architecture import is_expert
+from megalign.hf.vision.tower import VisionTower, frozen_tower
+from megalign.modeling.images import add_image_hooks
 from megalign.modeling.layer_spec import block_spec, config_fields
 from megalign.modeling.layers import add_embedding_hook
 from megalign.platform import ranks
@@ -63,7 +65,24 @@ class MegatronModel:
             # the tensor-parallel ranks.
             if is_expert(slot.name):
                 slot.parameter.sequence_parallel = False
-        self.trained = [slot for slot in slots if slot.parameter.requires_grad]
+        self.tower_slots: list[LocalParameter] = []
+        """The vision tower's parameters that learn. Every rank has all of them."""
+        if spec.trained_in_tower:
+            self.tower = VisionTower(self.checkpoint, self.config.params_dtype, load=not on_meta_device)
+            self.tower_slots = [
+                LocalParameter(name, (name,), None, None, self.tower.parameters[name].requires_grad_(), tied=False)
+                for name in spec.trained_in_tower
+            ]
+        self.trained = [slot for slot in slots if slot.parameter.requires_grad] + self.tower_slots
+
+    @cached_property
+    def tower(self) -> VisionTower:
+        """The vision tower. A frozen one is loaded at first use, so a run on text alone never holds it."""
+        return frozen_tower(self.checkpoint, self.config.params_dtype)
+
+    @property
+    def has_loaded_tower(self) -> bool:
+        return "tower" in vars(self)
 
     def load(self) -> None:
         self.weights.load(self._initial_tensor, self.base)
@@ -87,12 +106,14 @@ class MegatronModel:
         if self.adapters and selection.content == "merged":
             factors = dict(self.weights.select(value, self.adapter_params, Selection(own_stage=True, copy=False)))
             merge = partial(self.adapters.merge_in_place, lora_weights=factors)
-        return self.weights.select(value, self.base, selection, merge)
+        return self.weights.select(value, self.base + self.tower_slots, selection, merge)
 
     def _adapt_chunk(self, chunk: Any, recompute: bool) -> None:
-        """Add the embedding hook, any scalar head and any adapters, and set the flags that Megatron needs."""
+        """Add our hooks, any scalar head and any adapters, and set the flags that Megatron needs."""
         if chunk.pre_process:
             add_embedding_hook(chunk.embedding.word_embeddings, self.checkpoint.architecture, recompute)
+        if vision := self.checkpoint.vision:
+            add_image_hooks(chunk, vision.levels)
         if chunk.post_process and self.checkpoint.scalar_head:
             width, dtype = self.config.hidden_size, self.config.params_dtype
             head = torch.nn.Linear(width, 1, bias=False, device=device(), dtype=dtype)

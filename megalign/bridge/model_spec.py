@@ -10,7 +10,7 @@ from torch import Tensor
 from megalign.bridge.adapters import Adapters, all_shapes, is_trainable
 from megalign.bridge.layout import check_blocks, check_layout
 from megalign.bridge.quantize_settings import MODELOPT_CONFIGS, QuantizationFormat
-from megalign.bridge.settings import FUSED_LINEAR_KERNELS, Kernels, Lora, Parallel
+from megalign.bridge.settings import FUSED_LINEAR_KERNELS, Kernels, Lora, Parallel, Vision
 from megalign.errors import UserError
 from megalign.hf.architecture import EMBEDDING, LM_HEAD
 from megalign.hf.checkpoint import HfCheckpoint
@@ -46,12 +46,26 @@ class ModelSpec:
     """Whether another model under the same layout has experts, which allows `parallel.ep` above 1 for a dense model."""
     unused_tensors: dict[str, StoredTensor | None] = field(default_factory=dict)
     """The file of each stored tensor that only an export needs. It is empty until `with_weights` is called."""
+    vision: Vision = field(default_factory=Vision)
 
     @cached_property
     def adapters(self) -> Adapters | None:
         new_tokens = self.new_tokens or bool(self.checkpoint.added)
         adapters = Adapters.of(self.lora, self.checkpoint.architecture, self.seed, self.random_init, new_tokens)
-        return adapters and replace(adapters, prefixes=wrapper_prefixes(self.checkpoint.stored_config))
+        modules = self.checkpoint.require_vision().trained_modules(self.vision.train) if self.trained_in_tower else ()
+        return adapters and replace(
+            adapters, prefixes=wrapper_prefixes(self.checkpoint.stored_config), vision_modules=modules
+        )
+
+    @cached_property
+    def trained_in_tower(self) -> dict[str, tuple[int, ...]]:
+        """The shape of each of the vision tower's tensors that learn."""
+        if self.vision.train == "none":
+            return {}
+        try:
+            return self.checkpoint.require_vision().trained_shapes(self.vision.train)
+        except UserError as error:
+            raise UserError(f"vision.train={self.vision.train}: {error}") from None
 
     @cached_property
     def kernel_choice(self) -> KernelChoice:
@@ -65,7 +79,9 @@ class ModelSpec:
     def trained(self) -> dict[str, tuple[int, ...]]:
         """The shape of each trainable tensor, keyed by its Hugging Face name."""
         shapes = all_shapes(self.checkpoint.architecture, self.adapters)
-        return {name: shape for name, shape in shapes.items() if is_trainable(name, self.adapters)}
+        return {
+            name: shape for name, shape in shapes.items() if is_trainable(name, self.adapters)
+        } | self.trained_in_tower
 
     def start(self, name: str) -> Tensor:
         """Return a tensor's unsharded value before training: the checkpoint's, or else a new [1, hidden] scalar

@@ -25,6 +25,7 @@ from megalign.bridge.reordering import to_hf_order, to_megatron_order
 from megalign.bridge.stream import PipelinePlace, Selection
 from megalign.hf.architecture import EMBEDDING, LM_HEAD, is_expert
 from megalign.hf.checkpoint import HfCheckpoint
+from megalign.hf.families import is_vision
 from megalign.platform import ranks, stall
 
 from megatron.core import parallel_state
@@ -106,7 +107,25 @@ class WeightConverter:
         edit: Callable[[str, Tensor], None] | None = None,
     ) -> Iterator[tuple[str, Tensor]]:
         """Stream like `stream`, as `selection` says. `edit` changes each whole tensor in place, on its own stage."""
-        ordered = sorted((slot for slot in slots if not slot.tied), key=_export_order)
+        slots = [slot for slot in slots if not slot.tied]
+        yield from self._language_model_tensors(
+            tensor_for, [s for s in slots if not is_vision(s.name)], selection, edit
+        )
+        # Every rank holds a whole vision tower. For a reader of single stages, it belongs to the last.
+        if not selection.own_stage or self.place.stage == self.place.stages - 1:
+            for slot in slots:
+                if is_vision(slot.name):
+                    tensor = tensor_for(slot).detach()
+                    yield slot.name, selection.allocate(tensor.shape, tensor.dtype).copy_(tensor)
+
+    def _language_model_tensors(
+        self,
+        tensor_for: Callable[[LocalParameter], Tensor],
+        slots: Iterable[LocalParameter],
+        selection: Selection,
+        edit: Callable[[str, Tensor], None] | None,
+    ) -> Iterator[tuple[str, Tensor]]:
+        ordered = sorted(slots, key=_export_order)
         copy, allocate = selection.copy or edit is not None, selection.allocate
         pipeline = parallel_state.get_pipeline_model_parallel_group()
 

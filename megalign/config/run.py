@@ -12,7 +12,7 @@ from pydantic import (
 )
 
 from megalign.bridge.quantize_settings import Quantize
-from megalign.bridge.settings import Kernels, Lora, Parallel
+from megalign.bridge.settings import Kernels, Lora, Parallel, Vision
 from megalign.config.cluster import Slurm, Workers
 from megalign.config.monitoring import Log, WatchSettings
 from megalign.data.settings import Data
@@ -98,6 +98,8 @@ class RunConfig(Settings):
     """See docs/checkpoints.md."""
     lora: Lora = Lora()
     """See docs/lora.md."""
+    vision: Vision = Vision()
+    """See docs/images.md."""
     moe: Moe = Moe()
     kernels: Kernels = Kernels()
     """See docs/parallelism.md#kernels."""

@@ -214,6 +214,10 @@ def flatten_groups(groups: Sequence[Group]) -> list[Sample]:
     return [sample for group in groups for sample in group]
 
 
+def has_images(groups: Iterable[Group]) -> bool:
+    return any(sample.images for group in groups for sample in group)
+
+
 def flatten_branches(samples: Iterable[Sample]) -> Iterator[Sample]:
     """Yield every branch of the samples as a whole sequence, in order."""
     return (branch for sample in samples for branch in sample.branches())

@@ -4,6 +4,7 @@ import math
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Literal, Self
@@ -15,11 +16,12 @@ from megalign.bridge.model import MegatronModel
 from megalign.bridge.model_spec import ModelSpec
 from megalign.bridge.quantize_settings import RANGES_FILE, InputRanges, QuantizationFormat
 from megalign.bridge.quantizers import Quantizers
-from megalign.bridge.settings import Kernels, Lora, Parallel
+from megalign.bridge.settings import Kernels, Lora, Parallel, Vision
 from megalign.bridge.stream import Selection, WeightStream
-from megalign.data.sample import Group
+from megalign.data.sample import Group, has_images
 from megalign.engine.batch import Totals
 from megalign.engine.heads.kl import TeacherOutputs
+from megalign.engine.images import own_images
 from megalign.engine.loss import LossFunction, Outputs, Teacher
 from megalign.engine.offload import IdleOffload
 from megalign.engine.optimizer import Optimizer
@@ -38,6 +40,7 @@ from megalign.hf.files import config_files
 from megalign.hf.heads import Head, with_head
 from megalign.hf.settings import Pooling
 from megalign.hf.unused_tensors import carry_unused, with_unused_listed
+from megalign.hf.vision.tower import VisionTower
 from megalign.platform import ranks
 from megalign.platform.device import has_device_memory, seeded
 
@@ -93,19 +96,23 @@ class Engine:
         head: Head = "lm",
         pooling: Pooling | None = None,
         offload_when_idle: bool = False,
+        vision: Vision | None = None,
     ) -> Self:
         """Load a model from the hub or from a folder.
 
         `reference` names the frozen reference model, which by default has the starting weights. `head` selects what
         a pass returns: log-probs (`lm`), a value for each token (`value`), or a score for each sample (`reward`, read
-        out by `pooling`). With `offload_when_idle`, the engine waits in host memory between its calls.
+        out by `pooling`). With `offload_when_idle`, the engine waits in host memory between its calls. `vision` says
+        which part of a vision tower learns. A reward model needs it to be trained on images, and is then saved with
+        its tower.
         """
         checkpoint = with_head(HfCheckpoint.open(name, trust_remote_code, head != "lm"), head, pooling)
+        checkpoint = replace(checkpoint, keeps_vision=True) if vision else checkpoint
         moe = moe or Moe()
         moe.check(checkpoint.architecture.experts is not None)
         parallel = (parallel or Parallel()).for_world_size(ranks.world_size())
         spec = ModelSpec(checkpoint, parallel, precision, recompute, lora or Lora(), kernels or Kernels(), seed)
-        spec = spec.checked().with_weights()
+        spec = replace(spec, vision=vision or Vision()).checked().with_weights()
         frozen = spec.checkpoint
         if reference is not None:
             frozen = with_head(HfCheckpoint.open(reference, scalar_head=head != "lm"), head, pooling).as_reference_of(
@@ -135,10 +142,13 @@ class Engine:
     ) -> list[Outputs]:
         """Return each sample's outputs, on the CPU and in the order of `groups`. No gradients are computed."""
         self._passes.check(groups)
-        request = self._head_request(temperature, entropy, teacher)
+        request = self._head_request(groups, temperature, entropy, teacher)
         if weights not in ("current", "reference"):
             raise UserError(f"weights is 'current' or 'reference', not {weights!r}")
         groups = self._passes.routed(groups, reference=weights == "reference")
+        tower = None
+        if has_images(groups):
+            tower = self._reference.tower if weights == "reference" else self._model.tower
         # An overlapped all-gather that ended during the pass would overwrite the reference's weights.
         self._wait_for_weights()
         with self._passes.usage.timed("forward"), self._on_device(), ExitStack() as stack:
@@ -146,7 +156,7 @@ class Engine:
                 stack.enter_context(self._reference.in_use())
                 if self._quantizers:
                     stack.enter_context(self._quantizers.off())
-            return self._passes.outputs(groups, request)
+            return self._passes.outputs(groups, request, tower)
 
     def evaluate(
         self,
@@ -161,7 +171,7 @@ class Engine:
         """Return the metrics that `forward_backward` would return, without computing gradients."""
         self._passes.check(groups)
         groups = self._passes.routed(groups)
-        request = self._head_request(temperature, entropy, teacher)
+        request = self._head_request(groups, temperature, entropy, teacher)
         with self._passes.usage.timed("forward"), self._on_device():
             return self._passes.metrics(groups, loss, totals or Totals.of(groups), request)
 
@@ -183,11 +193,15 @@ class Engine:
         """
         self._passes.check(groups)
         groups = self._passes.routed(groups)
+        if self._spec.checkpoint.reward_head and not self._spec.checkpoint.keeps_vision and has_images(groups):
+            raise UserError(
+                "to train a reward model on images, pass vision=Vision(), so that it is saved with its tower"
+            )
         if self._backward_calls and not accumulate:
             raise UserError(
                 "the engine holds gradients already: call step() before calling it again, or pass accumulate=True"
             )
-        request = self._head_request(temperature, entropy, teacher)
+        request = self._head_request(groups, temperature, entropy, teacher)
         # If this pass fails, the whole step's gradients are dropped, so that the next step starts clean.
         earlier_calls, self._backward_calls = self._backward_calls, 0
         with self._passes.usage.timed("optimizer"):
@@ -205,8 +219,18 @@ class Engine:
         return metrics
 
     def prefetch(self, groups: Sequence[Group]) -> None:
-        """Pack these groups into microbatches ahead of their passes. Another thread may call this during a pass."""
-        self._passes.runner.packing_cache.prefetch(self._passes.routed(groups))
+        """Pack these groups into microbatches, and decode their images, ahead of their passes.
+
+        Another thread may call this during a pass.
+        """
+        _, trees = self._passes.runner.packing_cache.prefetch(self._passes.routed(groups))
+        if has_images(groups) and self._model.has_loaded_tower:
+            self._model.tower.prefetch(own_images(trees))
+
+    @property
+    def vision_tower(self) -> VisionTower:
+        """The model's vision tower, with the current weights. A generator on this rank can share it."""
+        return self._model.tower
 
     def take_usage(self) -> Usage:
         """Return the time and the FLOPs that this rank's passes and updates have taken since the last call."""
@@ -220,7 +244,7 @@ class Engine:
         self._backward_calls = 0
         with self._passes.usage.timed("optimizer"):
             norm = self._optimizer.step(self._optim.lr if lr is None else lr)
-            self._update_weight_scales()
+            self._after_weights_change()
             self._leave_device()
         return norm
 
@@ -253,7 +277,7 @@ class Engine:
         with self._on_device(training=True):
             training_state.load(self._model, self._optimizer, Path(folder), update_count)
             self._backward_calls = 0
-            self._update_weight_scales()
+            self._after_weights_change()
 
     # Weights in Hugging Face's form
 
@@ -332,7 +356,9 @@ class Engine:
         """The optimizer is built at first use, so an engine that only runs forward holds nothing but its weights."""
         parallel = self._spec.parallel
         overlap = parallel.overlap and (parallel.dp, parallel.cp) != (1, 1)
-        return Optimizer(self._model.chunks, self._optim, overlap)
+        return Optimizer(
+            self._model.chunks, self._optim, overlap, self._model.tower.model if self._model.tower_slots else None
+        )
 
     @property
     def _has_optimizer(self) -> bool:
@@ -342,7 +368,9 @@ class Engine:
         if self._has_optimizer:
             self._optimizer.wait_for_weights()
 
-    def _update_weight_scales(self) -> None:
+    def _after_weights_change(self) -> None:
+        if self._model.tower_slots:
+            self._model.tower.forget()
         if self._quantizers:
             self._wait_for_weights()
             self._quantizers.update_weight_ranges()
@@ -357,16 +385,21 @@ class Engine:
         seed = self._spec.seed, self.update_count, ranks.rank() // (1 if parallel.sequence else parallel.tp)
         return (*seed, earlier_calls) if earlier_calls else seed
 
-    def _head_request(self, temperature: float, entropy: bool, teacher: Teacher | None) -> HeadRequest:
+    def _head_request(
+        self, groups: Sequence[Group], temperature: float, entropy: bool, teacher: Teacher | None
+    ) -> HeadRequest:
         softmax = self._passes.softmax(temperature, entropy)
         if teacher is None:
             return HeadRequest(softmax)
-        return HeadRequest(softmax, partial(Engine._run_as_teacher, teacher.model, temperature, teacher.reverse))
+        run_teacher = partial(Engine._run_as_teacher, teacher.model, groups, temperature, teacher.reverse)
+        return HeadRequest(softmax, run_teacher)
 
-    def _run_as_teacher(self, temperature: float, reverse: bool, trees: list[PrefixTree]) -> list[TeacherOutputs]:
+    def _run_as_teacher(
+        self, groups: Sequence[Group], temperature: float, reverse: bool, trees: list[PrefixTree]
+    ) -> list[TeacherOutputs]:
         with self._on_device():
             return self._passes.runner.run_teacher(
-                self._model.chunks, self._passes.softmax(temperature), reverse, trees
+                self._model.chunks, self._passes.softmax(temperature), reverse, trees, self._passes.tower_for(groups)
             )
 
     # These do nothing without `offload_when_idle`.

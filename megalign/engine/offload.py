@@ -98,7 +98,7 @@ class IdleOffload:
 
     def release(self, optimizer: Optimizer | None) -> None:
         """Move the weights and any optimizer state to CPU memory, and free the gradient buffers."""
-        parameters = self.model.weights.slots
+        parameters = self.model.weights.slots + self.model.tower_slots
         if optimizer and not self.state:
             # In fp32, the optimizer's copy of a weight is the parameter itself.
             weights = {id(local.parameter.untyped_storage()) for local in parameters}

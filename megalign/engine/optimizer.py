@@ -13,9 +13,9 @@ from megalign.engine.settings import Optim
 from megalign.errors import NonFiniteError
 from megalign.platform import device
 
-from megatron.core import tensor_parallel
+from megatron.core import parallel_state, tensor_parallel
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
-from megatron.core.optimizer import Adam, OptimizerConfig, get_megatron_optimizer
+from megatron.core.optimizer import Adam, ChainedOptimizer, OptimizerConfig, get_megatron_optimizer
 from megatron.core.utils import ensure_params_ready
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -27,20 +27,13 @@ class Optimizer:
     Gradients are summed in fp32, and each data-parallel rank holds a shard of the fp32 weights and moments.
     """
 
-    def __init__(self, chunks: list[Any], settings: Optim, overlap: bool) -> None:
+    def __init__(self, chunks: list[Any], settings: Optim, overlap: bool, tower: torch.nn.Module | None = None) -> None:
+        """`tower` is a vision tower that learns, of which every rank holds a copy."""
         self.settings, self.overlap, self.updates = settings, overlap, 0
         self.parameters = [parameter for chunk in chunks for parameter in chunk.parameters()]
-        for parameter in self.parameters:
+        for parameter in [*self.parameters, *(tower.parameters() if tower else ())]:
             tensor_parallel.set_defaults_if_not_set_tensor_model_parallel_attributes(parameter)
-        ddp_config = DistributedDataParallelConfig(
-            grad_reduce_in_fp32=True,
-            use_distributed_optimizer=True,
-            overlap_grad_reduce=overlap,
-            overlap_param_gather=overlap,
-            align_param_gather=overlap,
-        )
-        ddp_config.finalize()
-        model_config = chunks[0].config
+        model_config, ddp_config = chunks[0].config, _ddp_config(overlap)
         self.chunks = [DistributedDataParallel(model_config, ddp_config, chunk) for chunk in chunks]
         model_config.finalize_model_grads_func = finalize_model_grads
         if overlap:
@@ -62,6 +55,15 @@ class Optimizer:
             optimizer_offload_fraction=1.0,
         )
         self.megatron = get_megatron_optimizer(config, self.chunks)
+        self.towers = []
+        if tower:
+            for parameter in tower.parameters():
+                # The gradient's norm counts only the first pipeline stage's copy.
+                vars(parameter)["shared"] = parallel_state.get_pipeline_model_parallel_rank() > 0
+            # Its backward pass comes after the pipeline's, and a step may have no image, so nothing can overlap.
+            self.towers = [DistributedDataParallel(model_config, _ddp_config(overlap=False), tower)]
+            of_tower = get_megatron_optimizer(config, self.towers)
+            self.megatron = ChainedOptimizer(self.megatron.chained_optimizers + of_tower.chained_optimizers)
         self.parts = [part for part in self.megatron.chained_optimizers if not part.is_stub_optimizer]
         for group in self.megatron.param_groups:
             # Megatron leaves this product to its learning-rate scheduler.
@@ -71,9 +73,16 @@ class Optimizer:
                 group["fused"] = True
 
     def zero_gradients(self) -> None:
-        for chunk in self.chunks:
+        for chunk in self.chunks + self.towers:
             chunk.zero_grad_buffer()
         self.megatron.zero_grad()
+
+    def sum_tower_gradients(self) -> None:
+        """Sum a vision tower's gradients over all the ranks, each of which has had other images."""
+        for tower in self.towers:
+            for buffer in tower.buffers:
+                dist.all_reduce(buffer.grad_data, group=parallel_state.get_model_parallel_group())
+            tower.finish_grad_sync()
 
     def copy_gradients(self) -> list[Tensor]:
         """Return a copy of this rank's shards of the summed gradients.
@@ -93,7 +102,7 @@ class Optimizer:
 
     def _gradient_shards(self) -> Iterator[tuple[Tensor, Tensor, Any]]:
         """Yield each gradient bucket, this rank's shard of it, and the group of ranks that it is sharded over."""
-        for chunk in self.chunks:
+        for chunk in self.chunks + self.towers:
             for buffer in chunk.buffers + chunk.expert_parallel_buffers:
                 group = buffer.data_parallel_group
                 for bucket in buffer.buckets:
@@ -145,7 +154,11 @@ class Optimizer:
             torch._foreach_mul_(present, factor)
 
     def gradient_buffers(self) -> list[Tensor]:
-        return [buffer.grad_data for chunk in self.chunks for buffer in chunk.buffers + chunk.expert_parallel_buffers]
+        return [
+            buffer.grad_data
+            for chunk in self.chunks + self.towers
+            for buffer in chunk.buffers + chunk.expert_parallel_buffers
+        ]
 
     def shards(self) -> Iterator[tuple[Tensor, int, dict[str, Tensor]]]:
         """Yield each parameter that has a shard on this rank, the index of the shard's first element, and its state.
@@ -168,7 +181,7 @@ class Optimizer:
             self._set_step_count(adam, inner)
         for part in self.parts:
             part._copy_main_params_to_model_params()  # noqa: SLF001
-        for chunk in self.chunks:
+        for chunk in self.chunks + self.towers:
             chunk.start_param_sync(force_sync=True)
 
     def reset(self) -> None:
@@ -202,6 +215,18 @@ class Optimizer:
         else:
             for group in adam.param_groups:
                 group["step"] = self.updates
+
+
+def _ddp_config(overlap: bool) -> Any:
+    config = DistributedDataParallelConfig(
+        grad_reduce_in_fp32=True,
+        use_distributed_optimizer=True,
+        overlap_grad_reduce=overlap,
+        overlap_param_gather=overlap,
+        align_param_gather=overlap,
+    )
+    config.finalize()
+    return config
 
 
 def _sum_of_squares(tensors: list[Tensor]) -> Tensor:

@@ -67,7 +67,7 @@ class Packer:
 
     def partition(self, groups: Sequence[Group]) -> list[list[list[int]]]:
         """Return the groups' indices by rank and microbatch. All ranks get as many microbatches, some maybe empty."""
-        bundles = self._bundle(groups, sorted(range(len(groups)), key=lambda index: groups[index][0].tokens.tobytes()))
+        bundles = self._bundle(groups, sorted(range(len(groups)), key=lambda index: groups[index][0].prefix_key()))
         # Sharing never leaves a rank without work.
         while len(bundles) < min(self.ranks, len(groups)):
             largest = max((bundle for bundle in bundles if len(bundle.groups) > 1), key=lambda bundle: bundle.cost)
@@ -190,10 +190,11 @@ class PackingCache[T]:
         self.pack = pack
         self.entries = deque[tuple[object, Sequence[Group], T]](maxlen=CACHED_STEPS)
 
-    def prefetch(self, groups: Sequence[Group]) -> None:
-        """Pack the groups, and cache the result. Any thread may call this."""
+    def prefetch(self, groups: Sequence[Group]) -> T:
+        """Pack the groups, and cache and return the result. Any thread may call this."""
         # The entry holds the groups, so that no other array can take the identity of one of theirs.
-        self.entries.append((_key(groups), groups, self.pack(groups)))
+        self.entries.append((_key(groups), groups, packed := self.pack(groups)))
+        return packed
 
     def __call__(self, groups: Sequence[Group]) -> T:
         key = _key(groups)
@@ -202,7 +203,7 @@ class PackingCache[T]:
 
 def _key(groups: Sequence[Group]) -> object:
     return [
-        (number, id(sample.tokens), id(sample.mask), id(sample.experts), sample.forks)
+        (number, id(sample.tokens), id(sample.mask), id(sample.experts), sample.forks, sample.images)
         for number, group in enumerate(groups)
         for sample in group
     ]

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from megalign.bridge.model import MegatronModel
 from megalign.bridge.model_spec import ModelSpec
-from megalign.data.sample import Group, flatten_groups
+from megalign.data.sample import Group, flatten_groups, has_images
 from megalign.engine.batch import Batch, Totals
 from megalign.engine.heads.head import output_names
 from megalign.engine.heads.logprobs import Softmax
@@ -22,6 +22,7 @@ from megalign.engine.settings import Moe
 from megalign.engine.sizing import MicrobatchSize
 from megalign.engine.usage import UsageCounter
 from megalign.errors import UserError
+from megalign.hf.vision.tower import VisionTower
 from megalign.modeling.microbatch import AuxLoss, MetadataBuilder
 from megalign.platform.device import device
 
@@ -33,7 +34,7 @@ class Passes:
     def __init__(self, spec: ModelSpec, model: MegatronModel, size: MicrobatchSize, share: bool, moe: Moe) -> None:
         architecture, parallel = spec.checkpoint.architecture, spec.parallel
         assert parallel.dp
-        self.architecture, self.chunks, self.moe = architecture, model.chunks, moe
+        self.architecture, self.model, self.chunks, self.moe = architecture, model, model.chunks, moe
         packer = Packer(
             budget=size.tokens,
             limit=size.limit,
@@ -45,8 +46,12 @@ class Passes:
             interleaved=parallel.vpp > 1,
         )
         self.usage = UsageCounter(architecture, frozen=bool(spec.adapters))
-        metadata_builder = MetadataBuilder(architecture, model.config, spec.attention)
-        self.runner = PipelineRunner(packer, metadata_builder, architecture, self.usage, spec.kernel_choice.onednn)
+        metadata_builder = MetadataBuilder(architecture, model.config, spec.attention, spec.checkpoint.vision)
+        # A patch's activations are about as large as a token's. A projector's are negligible.
+        kept_patches = math.inf if spec.vision.train == "projector" else 0 if spec.recompute else size.tokens
+        self.runner = PipelineRunner(
+            packer, metadata_builder, architecture, self.usage, spec.kernel_choice.onednn, kept_patches
+        )
         self.sum_metrics = MetricSums()
 
     def check(self, groups: Sequence[Group]) -> None:
@@ -62,6 +67,10 @@ class Passes:
             raise UserError(
                 f"a sample has {length} tokens, but this model's longrope is implemented only up to {limit}"
             )
+
+    def tower_for(self, groups: Sequence[Group]) -> VisionTower | None:
+        """Return the model's vision tower if any sample has an image. A frozen tower is loaded only then."""
+        return self.model.tower if has_images(groups) else None
 
     def routed(self, groups: Sequence[Group], reference: bool = False) -> Sequence[Group]:
         """Return the groups with only the recorded experts that this pass replays, after checking those.
@@ -89,7 +98,7 @@ class Passes:
             raise UserError(f"temperature must be above 0, not {temperature}")
         return Softmax(self.architecture.vocab_size, self.architecture.logit_cap, temperature, entropy)
 
-    def outputs(self, groups: Sequence[Group], request: HeadRequest) -> list[Outputs]:
+    def outputs(self, groups: Sequence[Group], request: HeadRequest, tower: VisionTower | None) -> list[Outputs]:
         """Run a forward pass, and return every sample's outputs on every rank."""
         table = OutputTable(groups, output_names(self.architecture, request.softmax, request.run_teacher is not None))
 
@@ -97,7 +106,7 @@ class Passes:
             if self.runner.is_reporting_rank:
                 table.add(indices, out)
 
-        self.runner.run(self.chunks, groups, request, store, backward=False)
+        self.runner.run(self.chunks, groups, request, store, backward=False, tower=tower)
         return table.gather()
 
     def metrics(
@@ -122,7 +131,11 @@ class Passes:
             moe_layers = sum(layer.sparse for layer in self.architecture.layers)
             aux_loss = AuxLoss(self.moe.aux_loss, totals.input_tokens * moe_layers)
         chunks = optimizer.chunks if optimizer else self.chunks
-        computed = self.runner.run(chunks, groups, request, apply_loss, optimizer is not None, aux_loss)
+        computed = self.runner.run(
+            chunks, groups, request, apply_loss, optimizer is not None, aux_loss, self.tower_for(groups)
+        )
+        if optimizer:
+            optimizer.sum_tower_gradients()
         reported = [*terms, ("computed_tokens", torch.tensor(computed))] if self.runner.is_reporting_rank else []
         metrics = self.sum_metrics(reported + [("aux_loss", term) for term in (aux_loss.shares if aux_loss else [])])
         computed = round(metrics.pop("computed_tokens"))

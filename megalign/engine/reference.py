@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
 
 from torch import Tensor
 
@@ -9,6 +10,7 @@ from megalign.bridge.lora import without_adapters
 from megalign.bridge.model import MegatronModel
 from megalign.engine.offload import Offloaded, replica_group
 from megalign.hf.checkpoint import HfCheckpoint
+from megalign.hf.vision.tower import VisionTower, frozen_tower
 from megalign.platform.device import has_device_memory
 
 
@@ -26,6 +28,11 @@ class ReferenceWeights:
         self.slots = [local for local in model.base if local.parameter.requires_grad or not is_starting_model]
         self.tensors: list[Tensor] = []
         self.offloaded: Offloaded | None = None
+
+    @cached_property
+    def tower(self) -> VisionTower:
+        """The reference's vision tower. It is the model's own if that is frozen and comes from the same checkpoint."""
+        return frozen_tower(self.checkpoint, self.model.config.params_dtype)
 
     @contextmanager
     def in_use(self) -> Iterator[None]:

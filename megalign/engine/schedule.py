@@ -14,11 +14,13 @@ from megalign.data.sample import Group
 from megalign.engine.heads.head import OutputHead
 from megalign.engine.heads.kl import TeacherOutputs
 from megalign.engine.heads.logprobs import Softmax
+from megalign.engine.images import ImagePass
 from megalign.engine.loss import Outputs
 from megalign.engine.packing import Packer, PackingCache
 from megalign.engine.tree import PrefixTree
 from megalign.engine.usage import UsageCounter
 from megalign.hf.architecture import Architecture
+from megalign.hf.vision.tower import VisionTower
 from megalign.modeling.microbatch import AuxLoss, MetadataBuilder
 from megalign.platform import stall
 from megalign.platform.device import has_device_memory, on_device
@@ -76,8 +78,16 @@ class PipelineRunner:
     """Packs groups into microbatches, and runs this data-parallel replica's through the model."""
 
     def __init__(
-        self, packer: Packer, metadata_builder: MetadataBuilder, model: Architecture, usage: UsageCounter, onednn: bool
+        self,
+        packer: Packer,
+        metadata_builder: MetadataBuilder,
+        model: Architecture,
+        usage: UsageCounter,
+        onednn: bool,
+        kept_patches: float,
     ) -> None:
+        """`kept_patches` limits the activations that a vision tower which learns keeps for its backward pass."""
+        self.kept_patches = kept_patches
         self.packer = packer
         self.metadata_builder = metadata_builder
         self.model = model
@@ -95,10 +105,11 @@ class PipelineRunner:
         on_outputs: OutputCallback,
         backward: bool,
         aux_loss: AuxLoss | None = None,
+        tower: VisionTower | None = None,
     ) -> int:
         """Run a pass, and return the number of tokens that this replica computed.
 
-        The ranks of the last stage call `on_outputs` for each microbatch.
+        The ranks of the last stage call `on_outputs` for each microbatch. A `tower` is given if any group has an image.
         """
         microbatches, trees = self.packing_cache(groups)
         teacher_results = dict(enumerate(request.run_teacher(trees) if request.run_teacher else []))
@@ -112,7 +123,7 @@ class PipelineRunner:
             loss = on_outputs(microbatches[microbatch], Outputs(**outputs)) if microbatches[microbatch] else None
             return anchor if loss is None else anchor + loss
 
-        self._run_schedule(chunks, trees, compute_outputs, compute_loss, backward, aux_loss)
+        self._run_schedule(chunks, trees, compute_outputs, compute_loss, backward, aux_loss, tower)
         return sum(len(tree.tokens) for tree in trees)
 
     @property
@@ -124,7 +135,7 @@ class PipelineRunner:
         )
 
     def run_teacher(
-        self, chunks: list[Any], softmax: Softmax, reverse: bool, trees: list[PrefixTree]
+        self, chunks: list[Any], softmax: Softmax, reverse: bool, trees: list[PrefixTree], tower: VisionTower | None
     ) -> list[TeacherOutputs]:
         """Run this model as a teacher. Return one result for each tree on the last stage, and none on the others."""
         teacher_results: list[TeacherOutputs] = []
@@ -142,7 +153,12 @@ class PipelineRunner:
         # The recorded experts are the student's.
         trees = [replace(tree, experts=None) for tree in trees]
         self._run_schedule(
-            chunks, trees, lambda _, head, **megatron_args: head.teacher_outputs(**megatron_args), keep, backward=False
+            chunks,
+            trees,
+            lambda _, head, **megatron_args: head.teacher_outputs(**megatron_args),
+            keep,
+            backward=False,
+            tower=tower,
         )
         return teacher_results
 
@@ -154,11 +170,17 @@ class PipelineRunner:
         compute_loss: Callable[[int, dict[str, Tensor]], Tensor],
         backward: bool,
         aux_loss: AuxLoss | None = None,
+        tower: VisionTower | None = None,
     ) -> None:
+        with through_onednn(self.onednn):
+            images = tower and ImagePass(tower, trees, backward and tower.learns, self.kept_patches)
+
         def forward_step(remaining: Iterator[tuple[int, PrefixTree]], chunk: Any) -> tuple[Any, Any]:
             microbatch, tree = next(remaining)
             stall.heartbeat()
-            metadata = self.metadata_builder(tree.segments, tree.uses, aux_loss, tree.experts)
+            metadata = self.metadata_builder(
+                tree.segments, tree.uses, aux_loss, tree.experts, images.of_microbatch(tree) if images else None
+            )
             output = chunk(
                 input_ids=on_device(tree.tokens[metadata.token_indices])[None],
                 position_ids=None,
@@ -192,3 +214,6 @@ class PipelineRunner:
                 forward_only=not backward,
                 **pipeline_args,
             )
+            if images:
+                # Without sequence parallelism, all the tensor-parallel ranks have the gradients of the same tokens.
+                images.backward(is_duplicate=not config.sequence_parallel and self.metadata_builder.tp.rank() > 0)

@@ -7,6 +7,7 @@ from itertools import accumulate
 import numpy as np
 from numpy.typing import NDArray
 
+from megalign.data.images.image import ImageSpan
 from megalign.data.sample import NOT_RECORDED, Sample, flatten_branches, shared_length
 from megalign.modeling.segments import Segment
 
@@ -28,6 +29,8 @@ class PrefixTree:
     """The index of each scored token's prediction, [samples, scored tokens]. Padding points one past the last."""
     experts: NDArray[np.int16] | None
     """The experts to replay for each token, [length, expert layers, experts per token], if any sample has them."""
+    images: list[ImageSpan]
+    """The images with their places in `tokens`. Each lies within one segment."""
 
 
 def walk(branches: Sequence[Sample], share: bool) -> Iterator[tuple[int, int]]:
@@ -42,11 +45,8 @@ def walk(branches: Sequence[Sample], share: bool) -> Iterator[tuple[int, int]]:
 
 
 def _sort_key(branch: Sample) -> tuple[bool, bytes]:
-    """Order branches token by token. A token that is routed to other experts counts as another token."""
-    if branch.experts is None:
-        return False, branch.tokens.tobytes()
-    length = len(branch.tokens)
-    return True, np.column_stack([branch.tokens, branch.experts.reshape(length, -1)]).tobytes()
+    """Order branches token by token. With other experts or another image, a token counts as another token."""
+    return branch.experts is not None, branch.prefix_key(with_experts=True)
 
 
 def computed_spans(samples: Sequence[Sample], share: bool) -> list[tuple[int, int]]:
@@ -64,6 +64,7 @@ def build_tree(samples: Sequence[Sample], share: bool, multiple: int, pad_token:
     path = empty = np.zeros(0, np.int64)
     parts, segments, length = [empty], [], 0
     predictions, paths = [empty] * len(branches), [empty] * len(branches)
+    images: list[ImageSpan] = []
     for index, shared in walk(branches, share):
         branch = branches[index]
         start = length
@@ -73,6 +74,7 @@ def build_tree(samples: Sequence[Sample], share: bool, multiple: int, pad_token:
         if length > start:
             parts.append(branch.tokens[shared:].astype(np.int64))
             segments.append(Segment(start, length, path))
+        images += [span.moved(start - shared) for span in branch.images if span.start >= shared]
         scored = np.flatnonzero(branch.mask)
         # One integer holds both the source index and the target, so that `np.unique` finds the distinct predictions.
         predictions[index] = path[scored - 1] << 32 | branch.tokens[scored]
@@ -89,7 +91,7 @@ def build_tree(samples: Sequence[Sample], share: bool, multiple: int, pad_token:
     last_paths = [paths[end - 1] for end in accumulate(len(sample.forks) + 1 for sample in samples)]
     sources, targets = distinct >> 32, distinct & 0xFFFFFFFF
     experts = _tree_experts(branches, paths, length + padding)
-    return PrefixTree(np.concatenate(parts), segments, last_paths, uses, sources, targets, unpack, experts)
+    return PrefixTree(np.concatenate(parts), segments, last_paths, uses, sources, targets, unpack, experts, images)
 
 
 def _tree_experts(branches: list[Sample], paths: list[NDArray[np.int64]], length: int) -> NDArray[np.int16] | None:

@@ -82,6 +82,8 @@ class HfCheckpoint:
     """The variables of the chat template, which may decide how a turn ends."""
     learns_to_stop: bool = False
     """Whether training has to be able to teach the tokens that end a turn, even if their rows are untrained."""
+    keeps_vision: bool = False
+    """Whether a model with a scalar head is exported with its vision tower, rather than as a language model alone."""
 
     @classmethod
     def open(cls, name: str | os.PathLike[str], trust_remote_code: bool = False, scalar_head: bool = False) -> Self:
@@ -111,6 +113,8 @@ class HfCheckpoint:
         ):
             config.architectures = None
         checkpoint = cls(name, folder, config, text, trust_remote_code, scalar_head=scalar_head)
+        if checkpoint.is_multimodal and hasattr(config, REWARD_HEAD_KEY):
+            checkpoint = replace(checkpoint, keeps_vision=True)
         config.architectures = [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[checkpoint.architecture.model_type]]
         return checkpoint
 
@@ -134,6 +138,11 @@ class HfCheckpoint:
     @property
     def is_multimodal(self) -> bool:
         return is_multimodal(self.stored_config)
+
+    @property
+    def exports_language_model_alone(self) -> bool:
+        """Whether an export drops the multimodal model around a scalar head that has never seen an image."""
+        return self.is_multimodal and self.architecture.scalar_head and not self.keeps_vision
 
     @cached_property
     def vision(self) -> VisionArchitecture | None:

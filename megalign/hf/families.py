@@ -114,8 +114,8 @@ class VisionFamily:
 
     modules: tuple[str, ...]
     """The modules of the vision tower: its encoder and its projector."""
-    projector: tuple[str, ...]
-    """The modules that map the encoder's outputs to the language model's hidden size."""
+    projector: str
+    """The module that maps the encoder's outputs to the language model's hidden size."""
     language_model: str = "language_model"
     deepstack: bool = False
     """Whether the outputs of some of the encoder's layers are added to those of the language model's first layers."""
@@ -125,18 +125,18 @@ class VisionFamily:
     """Whether an image's tokens attend to each other in both directions."""
 
 
-_SMOLVLM = VisionFamily(("model.vision_model", "model.connector"), ("model.connector",), language_model="text_model")
+_SMOLVLM = VisionFamily(("model.vision_model", "model.connector"), "model.connector", language_model="text_model")
 _QWEN3_VL = VisionFamily(
     ("model.visual",),
-    ("model.visual.merger", "model.visual.deepstack_merger_list"),
+    "model.visual.merger",
     deepstack=True,
     default_rope_sections=(24, 20, 20),
 )
-_QWEN3_5 = VisionFamily(("model.visual",), ("model.visual.merger",), default_rope_sections=(11, 11, 10))
+_QWEN3_5 = VisionFamily(("model.visual",), "model.visual.merger", default_rope_sections=(11, 11, 10))
 
 VISION_FAMILIES = {
     "gemma3": VisionFamily(
-        ("model.vision_tower", "model.multi_modal_projector"), ("model.multi_modal_projector",), bidirectional=True
+        ("model.vision_tower", "model.multi_modal_projector"), "model.multi_modal_projector", bidirectional=True
     ),
     "idefics3": _SMOLVLM,
     "qwen3_5": _QWEN3_5,

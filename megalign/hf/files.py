@@ -32,7 +32,7 @@ TOKENIZER_CONFIG = "tokenizer_config.json"
 TEMPLATE_PATTERNS = ("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja")
 ESSENTIAL_PATTERNS = (
     *(GENERATION_CONFIG, "tokenizer*", "*.model", "*.tiktoken", "tekken.json", "vocab.*", "merges.txt"),
-    *("added_tokens.json", "special_tokens_map.json", *TEMPLATE_PATTERNS),
+    *("added_tokens.json", "special_tokens_map.json", "*processor_config.json", *TEMPLATE_PATTERNS),
 )
 """The files that a model needs in order to run. They are kept whatever their size."""
 WEIGHT_SUFFIXES = {
@@ -55,8 +55,8 @@ def config_files(source: HfCheckpoint, dtype: torch.dtype) -> dict[str, bytes]:
     """Return the contents of all of a model's files except its weights, keyed by relative path."""
     with explain_read_errors(source.folder):
         files = _kept_files(source) | {CONFIG: source.config_text}
-        if source.is_multimodal and source.architecture.scalar_head:
-            # `transformers` has no classifier for most multimodal models, and this head has never seen an image.
+        if source.exports_language_model_alone:
+            # `transformers` has no classifier for most multimodal models.
             files[CONFIG] = language_model_json(source.config_text)
         _update_config(files, source, dtype)
         if not source.trust_remote_code:
@@ -121,6 +121,8 @@ def _update_config(files: dict[str, bytes], source: HfCheckpoint, dtype: torch.d
         changes.pop("architectures", None)
         text_section(stored).update({key: value for key, value in changes.items() if value is not None})
         changes = {key: value for key, value in changes.items() if key == "tie_word_embeddings"}
+        if source.architecture.scalar_head:
+            changes |= _as_classifier(stored["model_type"])
     elif stored["model_type"] in ALIASES and not source.trust_remote_code:
         # `transformers` knows this type only through the model's own code, which is left out.
         changes["model_type"] = source.config.model_type
@@ -140,12 +142,14 @@ def _config_changes(source: HfCheckpoint, stored: Mapping[str, Any]) -> dict[str
         if getattr(config, key, None) != getattr(original, key, None)
     }
     if source.architecture.scalar_head:
-        changes["architectures"] = [
-            classifier_class(config.model_type) or f"{config.model_type}ForSequenceClassification"
-        ]
-        if original.num_labels != 1:
-            changes |= {"id2label": {"0": "LABEL_0"}, "label2id": {"LABEL_0": 0}, "num_labels": None}
+        changes |= _as_classifier(config.model_type, set_labels=original.num_labels != 1)
     return changes | {REWARD_HEAD_KEY: source.reward_head.model_dump(mode="json") if source.reward_head else None}
+
+
+def _as_classifier(model_type: str, set_labels: bool = True) -> dict[str, Any]:
+    """Return the keys that make a config that of a sequence classifier with one label."""
+    labels = {"id2label": {"0": "LABEL_0"}, "label2id": {"LABEL_0": 0}, "num_labels": None} if set_labels else {}
+    return {"architectures": [classifier_class(model_type) or f"{model_type}ForSequenceClassification"], **labels}
 
 
 def _add_tokens(files: dict[str, bytes], tokenizer: PreTrainedTokenizerBase) -> None:

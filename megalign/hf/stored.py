@@ -15,7 +15,7 @@ from safetensors import safe_open
 from torch import Tensor
 
 from megalign.errors import explain_read_errors
-from megalign.hf.architecture import Architecture
+from megalign.hf.architecture import SCORE_HEAD, Architecture
 from megalign.hf.families import FAMILIES, VISION_MODULES, renamed
 from megalign.hf.quantized import VALUES, dequantize, split_part_name
 
@@ -139,7 +139,7 @@ class Naming:
 
     def locate(self, name: str) -> tuple[str, ExpertSlice | None]:
         """Return the name in the files that holds a tensor, and the tensor's place there if that is a stack."""
-        name = renamed(name, self.prefixes)
+        name = name if name == SCORE_HEAD else renamed(name, self.prefixes)
         if not self.stacked_experts or not (expert := _ONE_EXPERT.fullmatch(name)):
             return name, None
         stack = f"{expert[1]}.{'down_proj' if expert[3] == 'down' else 'gate_up_proj'}"

@@ -1,9 +1,8 @@
-"""Carry into an export the source's tensors that training never loads: a vision tower, or multi-token prediction."""
+"""Carry into an export the source's tensors that are not trained: a frozen vision tower, or multi-token prediction."""
 
 import json
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
-from itertools import chain
 
 import torch.nn.functional as F
 from torch import Tensor
@@ -12,6 +11,7 @@ from megalign.errors import UserError
 from megalign.hf.architecture import LM_HEAD, SCORE_HEAD
 from megalign.hf.checkpoint import CONFIG, HfCheckpoint
 from megalign.hf.config import is_multimodal, language_model_config, text_section
+from megalign.hf.families import is_vision
 from megalign.hf.files import language_model_json, update_json
 from megalign.hf.stored import Naming, StoredTensor, group_parts
 from megalign.platform import stall
@@ -26,8 +26,8 @@ def find_unused(checkpoint: HfCheckpoint) -> dict[str, StoredTensor | None]:
     """Fetch each stored tensor that the model does not use, by its name in the files. None means a missing file."""
     stored = checkpoint.stored_config
     is_cut = checkpoint.config.num_hidden_layers < language_model_config(stored).num_hidden_layers
-    if is_cut or (checkpoint.is_multimodal and checkpoint.scalar_head):
-        # The layers that `first_layers` has cut off are not wanted, and a scalar head exports the language model alone.
+    if is_cut or checkpoint.exports_language_model_alone:
+        # The layers that `first_layers` has cut off are not wanted.
         return {}
     used = {checkpoint.naming.locate(name)[0] for name in (*checkpoint.architecture.shapes, LM_HEAD, SCORE_HEAD)}
     files = checkpoint.stored_tensors()
@@ -73,10 +73,11 @@ def carry_unused(
     if alone := is_multimodal(config) and not is_complete:
         exported[CONFIG] = language_model_json(files[CONFIG])
         config = json.loads(exported[CONFIG])
+        weights = (each for each in weights if not is_vision(each[0]))
     keeps_naming = source and source.is_multimodal == is_multimodal(config)
     weights = (source.naming if source and keeps_naming else Naming.plain(config["model_type"])).to_stored(weights)
     if is_complete:
-        return chain(weights, _read_unused(found, text_section(config).get("vocab_size", 0))), exported
+        return (_followed_by_unused(weights, found, text_section(config).get("vocab_size", 0))), exported
     if expects_unused(files):
         keys, names = _mtp_keys(exported), json.loads(files.get(UNUSED_FILE, b"[]"))
         update_json(exported, CONFIG, dict.fromkeys(keys, 0))
@@ -96,8 +97,16 @@ def _mtp_keys(files: Mapping[str, bytes]) -> list[str]:
     return [key for key in MTP_KEYS if config.get(key)]
 
 
-def _read_unused(tensors: Mapping[str, StoredTensor], vocabulary: int) -> Iterator[tuple[str, Tensor]]:
-    for name, stored in tensors.items():
+def _followed_by_unused(
+    weights: Iterable[tuple[str, Tensor]], tensors: Mapping[str, StoredTensor], vocabulary: int
+) -> Iterator[tuple[str, Tensor]]:
+    """Yield `weights`, and then the `tensors` that are not among them, as a vision tower's are if it has learnt."""
+    remaining = dict(tensors)
+    for name, tensor in weights:
+        remaining.pop(name, None)
+        yield name, tensor
+        del tensor
+    for name, stored in remaining.items():
         stall.heartbeat()
         if not stored.has_values:
             continue

@@ -53,6 +53,7 @@ def local_segments(segments: Sequence[Segment], tokens_by_rank: NDArray[np.int64
         inner_breaks = breaks[(start < breaks) & (breaks < stop)].tolist()
         for end in [*inner_breaks, stop]:
             depth = segment.shared + local_tokens[end - 1] - segment.start + 1
-            runs.append(Segment(start, end, gathered_index[segment.path[:depth]]))
+            ahead = None if segment.ahead is None else int(len(segment.path) - depth)
+            runs.append(Segment(start, end, gathered_index[segment.path[: depth + (ahead or 0)]], ahead))
             start = end
     return runs

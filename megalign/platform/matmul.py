@@ -79,13 +79,14 @@ def decoding_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tens
 
 @cache
 def _override_mm() -> torch.library.Library:
-    """Replace the CPU kernel of `aten::mm`, for as long as the cached library lives.
+    """Replace the CPU kernels of `aten::mm` and `aten::addmm`, for as long as the cached library lives.
 
     Megatron and `transformers` multiply through tensor methods, which only the dispatcher can redirect.
     """
     library = torch.library.Library("aten", "IMPL")
     with warnings.catch_warnings(action="ignore"):
         library.impl("mm", _mm, "CPU")
+        library.impl("addmm", _addmm, "CPU")
     return library
 
 
@@ -108,7 +109,15 @@ def _mm(left: Tensor, right: Tensor) -> Tensor:
     return _linear(right.T, left).T.contiguous() if transpose else _linear(left, right.T)
 
 
-def _linear(inputs: Tensor, weight: Tensor) -> Tensor:
-    """Return `inputs @ weight.T` from oneDNN, for `inputs` [m, k] and `weight` [n, k]. The result is [m, n]."""
+def _addmm(bias: Tensor, left: Tensor, right: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
+    """Return `beta * bias + alpha * left @ right`. A linear layer with a bias, as in a vision tower, calls this."""
+    is_linear_layer = beta == alpha == 1 and bias.shape == right.shape[1:] and bias.dtype == left.dtype
+    if is_linear_layer and _should_use_onednn(left, right):
+        return _linear(left, right.T, bias.contiguous())
+    return torch.addmm(bias, left, right, beta=beta, alpha=alpha, out=left.new_empty(0))
+
+
+def _linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Return `inputs @ weight.T + bias` from oneDNN, for `inputs` [m, k] and `weight` [n, k]. The result is [m, n]."""
     dense = weight if weight.is_contiguous() or weight.T.is_contiguous() else weight.contiguous()
-    return torch.ops.mkldnn._linear_pointwise.default(inputs, dense, None, "none", [], "")
+    return torch.ops.mkldnn._linear_pointwise.default(inputs, dense, bias, "none", [], "")

@@ -8,6 +8,7 @@ import os
 import time
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, wait
+from contextlib import contextmanager
 from datetime import timedelta
 from functools import cache
 from typing import Any
@@ -228,6 +229,18 @@ def broadcast_on_host[T](value: T) -> T:
     if world_size() > 1:
         dist.broadcast_object_list(box, group=_host_group(), device=torch.device("cpu"))
     return box[0]
+
+
+@contextmanager
+def failing_together() -> Iterator[None]:
+    """Raise any rank's `UserError` on every rank, so that none is left waiting in a collective."""
+    failure = None
+    try:
+        yield
+    except UserError as error:
+        failure = str(error)
+    if failure := next(filter(None, gather_on_host(failure)), None):
+        raise UserError(failure)
 
 
 def gather_on_host[T](value: T) -> list[T]:

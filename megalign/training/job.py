@@ -8,7 +8,7 @@ from typing import Self
 
 from megalign.bridge.layout import check_blocks
 from megalign.bridge.model_spec import ModelSpec
-from megalign.bridge.settings import Lora, Parallel
+from megalign.bridge.settings import Lora, Parallel, Vision
 from megalign.config.run import RunConfig
 from megalign.data.dataset import Dataset
 from megalign.data.order import BatchOrder
@@ -94,6 +94,7 @@ class Job:
         kernels = run.kernels.unfused() if run.quantize.format else run.kernels
         policy = replace(
             ModelSpec(checkpoint, parallel, run.precision, run.train.recompute, run.lora, kernels, run.seed),
+            vision=run.vision,
             new_tokens=start != run.model and bool(run.data.chat_template and open_model(run, run.model).added),
             other_model_has_experts=bool(frozen) and any(each.architecture.experts for each in [checkpoint, *frozen]),
         ).checked()
@@ -205,7 +206,7 @@ def _extra_spec(role: str, model: ExtraModel, checkpoint: HfCheckpoint, policy: 
         # Models of one family often pad their vocabularies to different sizes.
         checkpoint = checkpoint.resized(policy.checkpoint.config.vocab_size)
     try:
-        spec = replace(policy, checkpoint=checkpoint, lora=extra_lora(model, policy.lora)).checked()
+        spec = replace(policy, checkpoint=checkpoint, lora=extra_lora(model, policy.lora), vision=Vision()).checked()
         return spec.with_weights() if weights else spec
     except UserError as error:
         raise UserError(f"the {role}: {error}") from error

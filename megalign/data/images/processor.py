@@ -1,9 +1,11 @@
 """Ask a model's `transformers` processor which tokens stand for an image, and which pixels its vision tower takes."""
 
+import copy
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -51,16 +53,23 @@ class ImageProcessor:
         """The `transformers` processor."""
         from transformers import AutoProcessor
 
+        if missing := [name for name in ("torchvision", "num2words") if not find_spec(name)]:
+            raise UserError(f"images need {' and '.join(missing)}: pip install 'megalign[vision]'")
         with explain_read_errors(f"the image processor in {self.folder}"):
-            try:
-                processor = AutoProcessor.from_pretrained(self.folder, trust_remote_code=False)
-            except ImportError as error:
-                raise UserError(
-                    f"this model's image processor needs more packages: pip install 'megalign[vision]' "
-                    f"({first_line(error)})"
-                ) from error
+            processor = AutoProcessor.from_pretrained(self.folder, trust_remote_code=False)
         if not hasattr(processor, "image_processor"):
             raise UserError(f"{self.folder} has no image processor: it lacks a preprocessor_config.json")
+        return processor
+
+    @cached_property
+    def _for_shapes(self) -> Any:
+        """A copy of the processor that accepts tensors on the meta device, which have a shape but no data."""
+        from transformers import AutoImageProcessor
+
+        processor = copy.copy(self.hf)
+        processor.image_processor = AutoImageProcessor.from_pretrained(
+            self.folder, trust_remote_code=False, backend="torchvision", resample=PIL.Image.Resampling.NEAREST
+        )
         return processor
 
     @property
@@ -106,13 +115,15 @@ class ImageProcessor:
         return {}
 
     def _measure(self, size: tuple[int, int], max_tokens: int | None) -> ImageLayout:
-        """Run the processor on a blank image. Its own formulas for the number of tokens do not give the text."""
+        """Run the processor on an image without data. Its own token counts do not give the text."""
+        import torch
+
         try:
-            outputs = self.hf(
+            outputs = self._for_shapes(
                 text=[self.placeholder],
-                images=[[PIL.Image.new("RGB", size)]],
+                images=[[torch.empty(3, size[1], size[0], dtype=torch.uint8, device="meta")]],
                 return_text_replacement_offsets=True,
-                images_kwargs=self.options(max_tokens),
+                images_kwargs=self.options(max_tokens) | {"input_data_format": "channels_first"},
             )
         except ValueError as error:
             raise UserError(f"the processor refuses an image of {size[0]} x {size[1]}: {first_line(error)}") from error
@@ -129,6 +140,4 @@ class ImageProcessor:
             )
             grid = rows, columns
         text = outputs["text_replacement_offsets"][0][0]["replacement"]
-        return ImageLayout(
-            text, tokens, grid, np.asarray(outputs["pixel_values"][0]).nbytes * len(outputs["pixel_values"])
-        )
+        return ImageLayout(text, tokens, grid, outputs["pixel_values"][0].nbytes * len(outputs["pixel_values"]))

@@ -2,7 +2,6 @@
 
 import shutil
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from pathlib import Path
 from uuid import uuid4
 
@@ -20,6 +19,7 @@ from megalign.engine.state.shards import ShardLayout
 from megalign.engine.state.storage import ShardReader, Shards, ShardSnapshot
 from megalign.errors import UserError, as_user_error
 from megalign.hf.architecture import is_expert
+from megalign.hf.families import is_vision
 from megalign.platform import ranks
 from megalign.platform.device import device
 from megalign.platform.disk import atomic_rename, checksum
@@ -63,7 +63,7 @@ def save(folder: Path, state: ShardSnapshot, other_files: Mapping[str, bytes]) -
 
 def verified_update_count(folder: Path) -> int:
     """Check the files' checksums, with the work split over the ranks, and return the stored update count."""
-    with _failing_together():
+    with ranks.failing_together():
         with as_user_error(f"read {folder / STATE_FILE}", ValidationError):
             stored = _StateFile.model_validate_json((folder / STATE_FILE).read_bytes())
         for name, expected in sorted(stored.checksums.items())[ranks.rank() :: ranks.world_size()]:
@@ -79,7 +79,7 @@ def load(model: MegatronModel, optimizer: Optimizer, folder: Path, update_count:
     shards = _shards(model, optimizer, writing=False)
     local_shapes = {key: tuple(rectangles[0].global_shape) for key, rectangles in shards.items()}
     shapes = {key: shape for part in ranks.gather(local_shapes) for key, shape in part.items()}
-    with _failing_together():
+    with ranks.failing_together():
         reader = ShardReader(folder)
         _check_same_model(folder, reader.shapes(), shapes)
         reader.fill(shards)
@@ -102,18 +102,6 @@ def _check_same_model(
             )
 
 
-@contextmanager
-def _failing_together() -> Iterator[None]:
-    """Raise any rank's `UserError` on every rank, so that none is left waiting in a collective."""
-    failure = None
-    try:
-        yield
-    except UserError as error:
-        failure = str(error)
-    if failure := next(filter(None, ranks.gather(failure)), None):
-        raise UserError(failure)
-
-
 def stored_weights(spec: ModelSpec, folder: Path) -> Iterator[tuple[str, Tensor]]:
     """Stream a checkpoint's weights under their Hugging Face names, through a one-rank model on the meta device."""
     model, reader = MegatronModel(spec, on_meta_device=True), ShardReader(folder)
@@ -124,7 +112,7 @@ def stored_weights(spec: ModelSpec, folder: Path) -> Iterator[tuple[str, Tensor]
         reader.fill({key: _shard_layout(model, local).sharded_tensors(key, full, 0)})
         return full.view(local.parameter.shape).to(device(), local.parameter.dtype)
 
-    return model.weights.stream(read, model.trained if model.adapters else model.base)
+    return model.weights.stream(read, model.trained if model.adapters else model.base + model.tower_slots)
 
 
 def _shard_layout(model: MegatronModel, local: LocalParameter) -> ShardLayout:
@@ -145,7 +133,8 @@ def _shards(model: MegatronModel, optimizer: Optimizer, writing: bool) -> Shards
     for local, start, tensors in parts:
         layout = _shard_layout(model, local)
         is_sharded = layout.split is not None or is_expert(local.name)
-        if writing and (local.tied or (not is_sharded and parallel_state.get_tensor_model_parallel_rank())):
+        is_copy = local.tied or (is_vision(local.name) and parallel_state.get_pipeline_model_parallel_rank() > 0)
+        if writing and (is_copy or (not is_sharded and parallel_state.get_tensor_model_parallel_rank())):
             continue
         for state_name, flat in tensors.items():
             key = f"{state_name}.{local.key}"

@@ -35,6 +35,19 @@ class VisionArchitecture:
         return int(self.config.image_token_id)
 
     @property
+    def hidden_size(self) -> int:
+        """The width of an embedding, which is the language model's hidden size."""
+        return int(self.config.text_config.hidden_size)
+
+    @property
+    def patches_per_token(self) -> int:
+        """The number of the encoder's patches that the projector merges into one image token."""
+        encoder = self.config.vision_config
+        if hasattr(self.config, "mm_tokens_per_image"):
+            return int((encoder.image_size // encoder.patch_size) ** 2 // self.config.mm_tokens_per_image)
+        return int(getattr(encoder, "spatial_merge_size", None) or self.config.scale_factor) ** 2
+
+    @property
     def levels(self) -> int:
         """The number of embeddings for each image token.
 
@@ -60,8 +73,8 @@ class VisionArchitecture:
 
     def trained_modules(self, part: TrainedPart) -> tuple[str, ...]:
         """Return the names of the modules that learn."""
-        modules = {"none": (), "projector": self.family.projector, "all": self.family.modules}[part]
-        return tuple(module for module in modules if any(name.startswith(f"{module}.") for name in self.shapes))
+        mergers = [f"model.visual.deepstack_merger_list.{index}" for index in range(self.levels - 1)]
+        return {"none": (), "projector": (self.family.projector, *mergers), "all": self.family.modules}[part]
 
     def trained_shapes(self, part: TrainedPart) -> dict[str, tuple[int, ...]]:
         if part == "none":

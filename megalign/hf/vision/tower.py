@@ -2,11 +2,13 @@
 
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Sequence
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
 
 from megalign.data.images.image import Image
+from megalign.hf.architecture import EMBEDDING
 from megalign.hf.checkpoint import HfCheckpoint
 from megalign.hf.vision.pixels import PixelLoader
 from megalign.platform import stall
@@ -41,6 +43,10 @@ class VisionTower:
         self._cache = OrderedDict[Image, Tensor]()
         self._capacity = 0
 
+    @property
+    def learns(self) -> bool:
+        return any(parameter.requires_grad for parameter in self.parameters.values())
+
     def features(self, images: Sequence[Image]) -> list[Tensor]:
         """Return each image's features on the device, without gradients. Only those not in the cache are computed."""
         self.reserve(len(set(images)))
@@ -51,7 +57,11 @@ class VisionTower:
         return [found[image] for image in images]
 
     def compute(self, images: Sequence[Image]) -> Iterator[tuple[Image, Tensor]]:
-        """Run images through the tower, a batch at a time, and yield each one with its features."""
+        """Run images through the tower, and yield each one with its features. The cache is not used."""
+        return (item for batch in self.compute_batches(images) for item in batch.items())
+
+    def compute_batches(self, images: Sequence[Image]) -> Iterator[dict[Image, Tensor]]:
+        """Run distinct images through the tower, and yield the features that each call of the tower gives."""
         for batch in self._batches(images):
             stall.heartbeat()
             inputs = {name: on_device(torch.cat([pixels[name] for _, pixels in batch])) for name in batch[0][1]}
@@ -61,7 +71,7 @@ class VisionTower:
             features = torch.stack([torch.cat(list(level)) for level in levels], 1)
             self.images_computed += len(batch)
             counts = [self.processor.layout(image).tokens for image, _ in batch]
-            yield from zip((image for image, _ in batch), features.split(counts), strict=True)
+            yield dict(zip((image for image, _ in batch), features.split(counts), strict=True))
 
     def prefetch(self, images: Iterable[Image]) -> None:
         """Start to decode the images whose features are not in the cache. Any thread may call this."""
@@ -101,3 +111,12 @@ class VisionTower:
             size += pixels["pixel_values"].nbytes
         if batch:
             yield batch
+
+
+_frozen_towers = WeakValueDictionary[object, VisionTower]()
+
+
+def frozen_tower(checkpoint: HfCheckpoint, dtype: torch.dtype) -> VisionTower:
+    """Return a tower that nobody may change. A policy, its reference and its critic share it, and so its cache."""
+    key = checkpoint.folder.resolve(), checkpoint.files[EMBEDDING].values_location[0].stat().st_mtime_ns, dtype
+    return _frozen_towers.get(key) or _frozen_towers.setdefault(key, VisionTower(checkpoint, dtype))

@@ -66,17 +66,22 @@ def tree_masks(
     rank: int,
     windows: Iterable[int | None],
     chunked: bool = False,
+    bidirectional: Sequence[range] = (),
 ) -> dict[int | None, TreeMask]:
     """Build a mask for each sliding window. With `chunked`, a window is the length of fixed chunks instead.
 
     `tokens_by_rank` is [context-parallel ranks, tokens per rank], and holds indices into the microbatch. The queries
-    are those of `rank`, and the keys are those of all ranks, concatenated in rank order.
+    are those of `rank`, and the keys are those of all ranks, concatenated in rank order. A key in one of the
+    `bidirectional` runs of tokens is seen from the run's start.
     """
     queries, keys, positions = tokens_by_rank[rank], tokens_by_rank.ravel(), token_positions(segments)
     subtree_end = np.zeros(len(keys), np.int64)
     for segment in segments:
         subtree_end[segment.path] = segment.stop
-    first, end = np.searchsorted(queries, keys), np.searchsorted(queries, subtree_end[keys])
+    first_query = np.arange(len(keys))
+    for run in bidirectional:
+        first_query[run.start : run.stop] = run.start
+    first, end = np.searchsorted(queries, first_query[keys]), np.searchsorted(queries, subtree_end[keys])
     by_token = first, end, positions[queries], positions[keys]
     uploaded = [_upload(values) for values in by_token]
 

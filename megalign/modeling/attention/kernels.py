@@ -36,7 +36,7 @@ class CpuFlashKernel:
             torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
                 q[:, :, rows], k[:, :, columns], v[:, :, columns], attn_mask=mask, scale=scoring.scale
             )
-            for rows, columns, mask in self._tiles(q.shape[2], k.shape[2], scoring.window)
+            for rows, columns, mask in self._tiles(q.shape[2], k.shape[2], scoring)
         ]
         out, logsumexp = (torch.cat(each, 2) for each in zip(*parts, strict=True))
         return out[0, ..., : inputs[2].shape[-1]].transpose(0, 1), logsumexp
@@ -46,7 +46,7 @@ class CpuFlashKernel:
         groups, width = inputs[2].shape[1:]
         q, k, v, out, grad = self._heads_first(*inputs, grad)
         grad_q, grad_k, grad_v = torch.empty_like(q), torch.zeros_like(k), torch.zeros_like(v)
-        for rows, columns, mask in self._tiles(q.shape[2], k.shape[2], scoring.window):
+        for rows, columns, mask in self._tiles(q.shape[2], k.shape[2], scoring):
             tile_inputs = grad[:, :, rows], q[:, :, rows], k[:, :, columns], v[:, :, columns], out[:, :, rows]
             grad_q[:, :, rows], tile_grad_k, tile_grad_v = (
                 torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
@@ -68,16 +68,21 @@ class CpuFlashKernel:
         repeated = (x if x.shape[1] == heads else x.repeat_interleave(heads // x.shape[1], 1) for x in (q, *others))
         return [pad_head_dim(x, q).float().contiguous().transpose(0, 1)[None] for x in repeated]
 
-    def _tiles(self, queries: int, keys: int, window: int | None) -> Iterator[tuple[slice, slice, Tensor]]:
+    def _tiles(self, queries: int, keys: int, scoring: ScoreParams) -> Iterator[tuple[slice, slice, Tensor]]:
         """Yield each tile's queries, the keys that any of them sees, and an additive mask of [queries, keys]."""
-        shared = keys - queries
-        for start in range(shared, keys, CPU_TILE):
-            stop = min(start + CPU_TILE, keys)
+        window, shared = scoring.window, keys - queries - (scoring.ahead or 0)
+        for start in range(shared, shared + queries, CPU_TILE):
+            stop = min(start + CPU_TILE, shared + queries)
             first = 0 if window is None else max(0, start - window + 1)
-            mask = torch.full((stop - start, stop - first), -torch.inf, dtype=torch.float32).triu_(start - first + 1)
+            if scoring.ahead is None:
+                mask = torch.full((stop - start, stop - first), -torch.inf, dtype=torch.float32).triu_(
+                    start - first + 1
+                )
+            else:
+                mask = torch.zeros(stop - start, keys - first, dtype=torch.float32)
             if window is not None:
                 mask += torch.full_like(mask, -torch.inf).tril_(start - first - window)
-            yield slice(start - shared, stop - shared), slice(first, stop), mask
+            yield slice(start - shared, stop - shared), slice(first, first + mask.shape[1]), mask
 
 
 class TiledKernel:
@@ -124,20 +129,22 @@ class TiledKernel:
         groups, length, _ = keys.shape
         window = scoring.window
         repeats = queries.shape[1] // tokens
-        shared = length - tokens
+        shared = length - tokens - (scoring.ahead or 0)
         tile = max(MIN_TILE, CHUNK_ELEMENTS // (groups * repeats * length))
         positions = torch.arange(length, device=keys.device)
-        for start in range(shared, length, tile):
-            stop = min(start + tile, length)
+        for start in range(shared, shared + tokens, tile):
+            stop = min(start + tile, shared + tokens)
+            last = stop if scoring.ahead is None else length
             first = 0 if window is None else max(0, start - window + 1)
             rows = slice((start - shared) * repeats, (stop - shared) * repeats)
-            scores = queries[:, rows] @ keys[:, first:stop].mT
+            scores = queries[:, rows] @ keys[:, first:last].mT
             tanh_scores = None
             if scoring.cap:
                 tanh_scores = scores.div_(scoring.cap).tanh_()
                 scores = tanh_scores * scoring.cap
             query_positions = positions[start:stop, None].expand(-1, repeats).reshape(-1, 1)
-            scores[:, :, start - first :].masked_fill_(positions[start:stop] > query_positions, -torch.inf)
+            if scoring.ahead is None:
+                scores[:, :, start - first :].masked_fill_(positions[start:stop] > query_positions, -torch.inf)
             if window is not None and stop - window > first:
                 oldest_keys = positions[first : stop - window]
                 scores[:, :, : len(oldest_keys)].masked_fill_(oldest_keys <= query_positions - window, -torch.inf)
@@ -148,7 +155,7 @@ class TiledKernel:
                 scores.masked_fill_(hidden[:, first:stop].repeat_interleave(repeats, 0), -torch.inf)
             if sinks is not None:
                 scores = torch.cat([scores, sinks.float().view(groups, -1, 1).repeat(1, stop - start, 1)], -1)
-            yield rows, slice(first, stop), scores.softmax(-1)[..., : stop - first], tanh_scores
+            yield rows, slice(first, last), scores.softmax(-1)[..., : last - first], tanh_scores
 
 
 def _by_group(tensor: Tensor, groups: int) -> Tensor:

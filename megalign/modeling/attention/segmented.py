@@ -33,10 +33,14 @@ class ScoreParams:
     """Whether a query sees only its own chunk of `window` positions."""
     selected: Tensor | None = None
     """For sparse attention, the positions of the keys that each query may see: [queries, top k]."""
+    ahead: int | None = None
+    """For a segment with bidirectional attention, the number of keys after its last query. None means causal."""
 
-    def of_queries(self, rows: slice) -> "ScoreParams":
-        """Return the parameters for a run of the queries."""
-        return self if self.selected is None else replace(self, selected=self.selected[rows])
+    def of_segment(self, segment: "SegmentIndices") -> "ScoreParams":
+        """Return the parameters for one segment's queries."""
+        if self.selected is not None:
+            return replace(self, selected=self.selected[segment.queries])
+        return self if segment.ahead is None else replace(self, ahead=segment.ahead)
 
 
 @dataclass(frozen=True)
@@ -45,16 +49,17 @@ class SegmentIndices:
 
     queries: slice
     keys: slice | Tensor
+    ahead: int | None = None
 
     @classmethod
     def of(cls, segment: Segment) -> "SegmentIndices":
         path = segment.path
         keys = slice(int(path[0]), int(path[-1]) + 1) if (np.diff(path) == 1).all() else on_device(path)
-        return cls(slice(segment.start, segment.stop), keys)
+        return cls(slice(segment.start, segment.stop), keys, segment.ahead)
 
 
 class Kernel(Protocol):
-    """The attention of one segment, whose queries are the last tokens among its keys."""
+    """The attention of one segment, whose queries are the last tokens among its keys but for `scoring.ahead`."""
 
     def forward(self, scoring: ScoreParams, *inputs: Tensor) -> tuple[Tensor, ...]:
         """Take q, k, v and optionally sinks. Return the output, then any other tensors that `backward` needs."""
@@ -107,7 +112,7 @@ class TreeAttention(torch.autograd.Function):
         extras = []
         for segment in segments:
             rows, keys = segment.queries, segment.keys
-            out[rows], *extra = kernel.forward(scoring.of_queries(rows), q[rows], k[keys], v[keys], *sinks_if_any)
+            out[rows], *extra = kernel.forward(scoring.of_segment(segment), q[rows], k[keys], v[keys], *sinks_if_any)
             extras.append(extra)
         ctx.non_tensors = kernel, segments, scoring, group, extras
         return out
@@ -124,7 +129,7 @@ class TreeAttention(torch.autograd.Function):
         for segment, extra in zip(segments, extras, strict=True):
             rows, keys = segment.queries, segment.keys
             grad_q[rows], *parts = kernel.backward(
-                scoring.of_queries(rows), grad[rows], q[rows], k[keys], v[keys], *sinks_if_any, out[rows], *extra
+                scoring.of_segment(segment), grad[rows], q[rows], k[keys], v[keys], *sinks_if_any, out[rows], *extra
             )
             for total, part, index in zip(totals, parts, (keys, keys, slice(None)), strict=False):
                 if isinstance(index, slice):

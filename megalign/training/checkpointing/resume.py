@@ -31,6 +31,8 @@ MAY_CHANGE = [
     "precision",
     "trust_remote_code",
     "data.cache",
+    "data.max_image_pixels",
+    "data.image_urls",
     "train.steps",
     "train.epochs",
     "train.microbatch_tokens",

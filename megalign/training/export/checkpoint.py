@@ -19,6 +19,7 @@ from megalign.errors import UserError, as_user_error
 from megalign.hf.architecture import is_routing_bias
 from megalign.hf.checkpoint import HfCheckpoint
 from megalign.hf.config import wrapper_prefixes
+from megalign.hf.families import is_vision
 from megalign.hf.unused_tensors import carry_unused, expects_unused, find_unused
 from megalign.platform import ranks
 from megalign.platform.device import dtype_of
@@ -52,7 +53,7 @@ def export(source: str, folder: Path, adapter: bool = False, model: str | None =
                 raise
     precision = "fp32" if run.precision == "fp32" else "bf16"
     lora = run.lora.model_copy(update={"full": tuple(saved.index.full or run.lora.full)})
-    spec = ModelSpec(hf_model, Parallel(dp=1), precision, lora=lora, kernels=run.kernels.unfused())
+    spec = ModelSpec(hf_model, Parallel(dp=1), precision, lora=lora, kernels=run.kernels.unfused(), vision=run.vision)
 
     from megalign.engine.state.training_state import stored_weights
 
@@ -61,7 +62,7 @@ def export(source: str, folder: Path, adapter: bool = False, model: str | None =
         if spec.adapters and adapter:
             with_files = run.data.chat_template or hf_model.reward_head
             adapters = spec.adapters
-            if hf_model.scalar_head:
+            if hf_model.scalar_head and not hf_model.keeps_vision:
                 # The checkpoint describes only the language model, while the adapter goes on the starting model.
                 with suppress(UserError):
                     stored = HfCheckpoint.open(model, scalar_head=True).stored_config
@@ -169,7 +170,7 @@ def _check_can_export(folder: Path) -> None:
 def _open_base_model(name: str, saved: Checkpoint, hf_model: HfCheckpoint) -> HfCheckpoint:
     """Open the model that the run started from, and check that it still has the same weights."""
     base = HfCheckpoint.open(name, scalar_head=hf_model.scalar_head)
-    base = replace(base, reward_head=hf_model.reward_head).with_weights()
+    base = replace(base, reward_head=hf_model.reward_head, keeps_vision=hf_model.keeps_vision).with_weights()
     if base.fingerprint() != saved.index.fingerprints["model"]:
         raise UserError(f"model {name} does not have the weights that {saved.path} started from")
     return base
@@ -180,6 +181,7 @@ def _overlaid(base: HfCheckpoint, trained: dict[str, Tensor], precision: str) ->
     for name in base.architecture.shapes:
         tensor = trained[name] if name in trained else base.tensor(name)
         yield name, tensor.float() if is_routing_bias(name) else tensor.to(dtype_of(precision))
+    yield from ((name, tensor) for name, tensor in trained.items() if is_vision(name))
 
 
 def _description(saved: Checkpoint) -> dict[str, bytes]:

@@ -29,9 +29,19 @@ def in_format_of(
         raise UserError(f"model {original.name} lacks the file that holds {missing[0]}")
     stored = {original.naming.locate(name)[0]: tensor for name, tensor in original.files.items()}
 
+    stored |= {name: tensor for name, tensor in unused.items() if tensor}
+
+    def changed() -> Iterator[tuple[str, Tensor]]:
+        yield from ((name, trained.tensor(name)) for name in trained.files)
+        if original.vision:
+            for (name, after), (_, before) in zip(trained.vision_tensors(), original.vision_tensors(), strict=True):
+                if not torch.equal(after, before.to(after.dtype)):
+                    yield name, after
+
     def weights() -> Iterator[tuple[str, Tensor]]:
-        for name, weight in original.naming.to_stored((name, trained.tensor(name)) for name in trained.files):
+        for name, weight in original.naming.to_stored(changed()):
             like = stored[name]
+            unused.pop(name, None)
             parts = quantize_like(weight, like.read_parts(), like.quantization)
             yield from ((like.parts[part][1], tensor.contiguous()) for part, tensor in parts.items())
         for tensor in filter(None, unused.values()):
