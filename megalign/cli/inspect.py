@@ -3,6 +3,7 @@ import math
 import sys
 from collections.abc import Iterator
 from itertools import groupby
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -13,11 +14,13 @@ from megalign.errors import UserError
 if TYPE_CHECKING:
     from megalign.config.run import RunConfig
     from megalign.data.dataset import Dataset
+    from megalign.data.images.image import ImageSpan
     from megalign.data.sample import Sample
 
 BINS = 8
 BAR_WIDTH = 30
 MEASURED_STEPS = 50
+MEASURED_ROWS = 1000
 SHOWN_VALUES = ("label", "rank", "margin")
 
 
@@ -51,7 +54,8 @@ def inspect(
         for row, group in zip(train.rows(), train, strict=True):
             for branch in flatten_branches(group):
                 mask = branch.mask.astype(int).tolist()
-                print(json.dumps({"row": row, "tokens": branch.tokens.tolist(), "mask": mask}))
+                images = {"images": [_image_record(span) for span in branch.images]} if branch.images else {}
+                print(json.dumps({"row": row, "tokens": branch.tokens.tolist(), "mask": mask} | images))
         return
     tokenizer = checkpoint.tokenizer()
     for row, group in zip(train.rows(), train[:rows], strict=False):
@@ -76,15 +80,38 @@ def _inherited_settings(run: "RunConfig") -> dict[str, Any]:
         return {}
 
 
+def _image_record(span: "ImageSpan") -> dict[str, Any]:
+    """Return an image's place among the tokens, its size, its hash, and its file unless it was embedded in its row."""
+    source = span.image.source
+    path = None if isinstance(source, bytes) or source.size >= 0 else str(source.path)
+    return {
+        "start": span.start,
+        "stop": span.stop,
+        "size": span.image.size,
+        "hash": span.image.digest.hex(),
+        "path": path,
+    }
+
+
 def _mark_scored_tokens(sample: "Sample", tokenizer: Any) -> str:
-    """Decode a sample, with the tokens that the loss scores «marked» and in colour."""
-    parts = []
-    for scored, run in groupby(zip(sample.mask, sample.tokens, strict=True), key=lambda pair: pair[0]):
-        text = tokenizer.decode([int(token) for _, token in run])
-        # Control characters in the data must not reach the terminal.
-        text = "".join(char if char.isprintable() or char in "\n\t" else ascii(char)[1:-1] for char in text)
-        parts.append(typer.style(f"«{text}»", fg="green") if scored else text)
+    """Decode a sample, with the tokens that the loss scores «marked» and in colour, and a label for each image."""
+    parts, start = [], 0
+    for span in [*sample.images, None]:
+        between = slice(start, span.start if span else None)
+        pairs = zip(sample.mask[between], sample.tokens[between], strict=True)
+        for scored, run in groupby(pairs, key=lambda pair: pair[0]):
+            text = _printable(tokenizer.decode([int(token) for _, token in run]))
+            parts.append(typer.style(f"«{text}»", fg="green") if scored else text)
+        if span:
+            path, (width, height), start = _image_record(span)["path"], span.image.size, span.stop
+            name = f" {_printable(Path(path).name)}" if path else ""
+            parts.append(typer.style(f"[image{name}: {width} x {height}, {span.stop - span.start} tokens]", fg="cyan"))
     return "".join(parts)
+
+
+def _printable(text: str) -> str:
+    """Spell out control characters, which must not reach the terminal."""
+    return "".join(char if char.isprintable() or char in "\n\t" else ascii(char)[1:-1] for char in text)
 
 
 def _details(dataset: "Dataset", run: "RunConfig") -> Iterator[str]:
@@ -100,6 +127,8 @@ def _details(dataset: "Dataset", run: "RunConfig") -> Iterator[str]:
     shortest, longest = int(lengths.min()), int(lengths.max())
     spread = f"lengths {shortest:,} to {longest:,}, median {np.median(lengths):,.0f}"
     yield f"{lengths.sum():,} tokens in {len(lengths):,} samples; {spread}"
+    if dataset.has_images:
+        yield _describe_images(dataset)
     width = math.ceil((longest - shortest + 1) / BINS)
     counts = np.bincount((lengths - shortest) // width)
     for start, count in zip(range(shortest, longest + 1, width), counts, strict=True):
@@ -107,6 +136,20 @@ def _details(dataset: "Dataset", run: "RunConfig") -> Iterator[str]:
         yield f"{start:>9,} to {start + width - 1:<9,} {bar:{BAR_WIDTH}} {count:,}"
     if not run.online:
         yield _describe_prefix_sharing(dataset, run)
+
+
+def _describe_images(dataset: "Dataset") -> str:
+    """Report the images of evenly spaced rows: how many tokens each takes, and their share of all the tokens."""
+    from megalign.data.sample import flatten_groups
+
+    samples = flatten_groups(groups := dataset.evenly_spaced(MEASURED_ROWS))
+    spans = [span for sample in samples for span in sample.images]
+    lengths = [span.stop - span.start for span in spans] or [0]
+    share = sum(lengths) / sum(len(sample.tokens) for sample in samples)
+    return (
+        f"{len(groups):,} rows have {len({span.image for span in spans}):,} distinct images of {min(lengths):,} to "
+        f"{max(lengths):,} tokens, which are {share:.0%} of their tokens"
+    )
 
 
 def _describe_prefix_sharing(dataset: "Dataset", run: "RunConfig") -> str:

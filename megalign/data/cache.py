@@ -17,8 +17,9 @@ from pathlib import Path
 from uuid import uuid4
 
 from megalign.data.groups import RowEncoder
-from megalign.data.location import BadRowError, Row, RowLocation
-from megalign.data.readers.sources import RowSource
+from megalign.data.images.loading import ImageFiles, ImageLoader
+from megalign.data.location import BadRowError, Row, RowLocation, Rows
+from megalign.data.readers.sources import FileSource, RowSource
 from megalign.data.settings import FIELDS
 from megalign.data.store import StoreChunk, TokenStore, pack_rows, write_store
 from megalign.errors import UserError
@@ -38,9 +39,14 @@ def load_or_tokenise(source: RowSource, row_encoder: RowEncoder) -> TokenStore:
     """Return the cached tokens of `source`, and tokenise it first if the cache has no entry for it."""
     root = _cache_root(row_encoder.settings.cache)
     key = json.dumps([source.identity(), _encoder_identity(row_encoder)], sort_keys=True, default=str)
-    folder = root / f"tokens-{hashlib.sha256(key.encode()).hexdigest()[:32]}"
-    if store := _try_open(folder):
-        return store
+    if row_encoder.reads_images:
+        # Equal files in two folders refer to different images.
+        key += str([Path(path).absolute() for path in source.paths] if isinstance(source, FileSource) else Path.cwd())
+    while store := _try_open(folder := root / f"tokens-{hashlib.sha256(key.encode()).hexdigest()[:32]}"):
+        if not (change := store.changed_images()):
+            return store
+        # Another run may still be reading this entry, so the changed images get one of their own.
+        key += change
     try:
         root.mkdir(parents=True, exist_ok=True)
         with _exclusive_lock(folder):
@@ -80,6 +86,7 @@ def _encoder_identity(row_encoder: RowEncoder) -> object:
     return attributes | {
         "settings": settings,
         "chat_encoder": [*tokens, tokenizer.chat_template, chat_encoder.stop_tokens],
+        "image_processor": chat_encoder.image_processor and chat_encoder.image_processor.identity(),
         "code": _code_version(),
     }
 
@@ -112,21 +119,20 @@ def _exclusive_lock(folder: Path) -> Iterator[None]:
 
 def _build(folder: Path, source: RowSource, row_encoder: RowEncoder) -> TokenStore:
     """Tokenise `source` into a temporary folder, and rename that to `folder` once it is complete."""
+    partial = folder.with_suffix(f".{uuid4().hex}")
+    files = ImageFiles(partial)
+    loader = ImageLoader(row_encoder.settings, files)
 
     def encode(chunk: tuple[tuple[RowLocation, Row | BadRowError], ...]) -> StoreChunk:
-        return pack_rows((location, row_encoder.encode(location, row)) for location, row in chunk)
+        return pack_rows((location, row_encoder.encode(location, row, loader)) for location, row in chunk)
 
     _remove_stale_entries(folder.parent)
-    columns = [name.strip().lower() for name in row_encoder.settings.columns.values()]
-    field_names = {*FIELDS, *columns, *(name.partition(".")[0] for name in columns)}
-    partial = folder.with_suffix(f".{uuid4().hex}")
     if folder.exists() and not _try_open(folder):
         shutil.rmtree(folder, ignore_errors=True)
     partial.mkdir()
     try:
-        write_store(
-            partial, map_in_processes(encode, row_encoder.join_text_pairs(source.rows(field_names)), CHUNK_ROWS)
-        )
+        rows = row_encoder.join_text_pairs(_read_rows(source, row_encoder, files))
+        write_store(partial, map_in_processes(encode, rows, CHUNK_ROWS))
         atomic_rename(partial, folder)
     except OSError:
         if not _try_open(folder):
@@ -134,6 +140,17 @@ def _build(folder: Path, source: RowSource, row_encoder: RowEncoder) -> TokenSto
     finally:
         shutil.rmtree(partial, ignore_errors=True)
     return TokenStore(folder)
+
+
+def _read_rows(source: RowSource, row_encoder: RowEncoder, files: ImageFiles) -> Rows:
+    """Yield the rows of `source`. Their embedded images go to `files` at once, since many rows are read ahead."""
+    columns = [name.strip().lower() for name in row_encoder.settings.columns.values() if name]
+    field_names = {*FIELDS, *columns, *(name.partition(".")[0] for name in columns)}
+    if not row_encoder.reads_images:
+        yield from source.rows(field_names)
+        return
+    for location, row in source.rows(field_names, files.add):
+        yield location, row if isinstance(row, BadRowError) else row_encoder.images.stored(row, files)
 
 
 def _remove_stale_entries(root: Path) -> None:

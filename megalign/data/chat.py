@@ -4,15 +4,20 @@ import copy
 import json
 import re
 from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
 from functools import cached_property, lru_cache, partial
 from itertools import count
 from os.path import commonprefix
 from typing import Any, Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 from transformers import PreTrainedTokenizerBase
 
-from megalign.data.fields import Message
+from megalign.data.fields import Message, content_text
+from megalign.data.images.image import Image, ImageSpan
+from megalign.data.images.parts import chat_images, image_parts
+from megalign.data.images.processor import ImageProcessor
 from megalign.data.location import Row
 from megalign.data.markers import ESCAPE, Escaper, MarkerTokenizer, Tokens, refuse_surrogates
 from megalign.data.records import read_template_kwargs
@@ -32,7 +37,7 @@ from megalign.data.template import (
 )
 from megalign.data.turns import ChatTurns, EditedText, TurnText
 
-__all__ = ["MARK", "MARKED_TURN", "QUESTION", "REASONING_KEYS", "ChatEncoder", "call_turn"]
+__all__ = ["MARK", "MARKED_TURN", "QUESTION", "REASONING_KEYS", "ChatEncoder", "EncodedChat", "call_turn"]
 
 PART_NAMES = {
     "system": "a system prompt",
@@ -46,6 +51,14 @@ PART = re.compile(r"megalignpart\d+x")
 CACHED_SHAPES = 1024
 
 
+@dataclass(frozen=True)
+class EncodedChat:
+    """The token ids of a chat, and the place of each of its images among them."""
+
+    tokens: list[int]
+    images: tuple[ImageSpan, ...] = ()
+
+
 class ChatEncoder:
     """A tokenizer together with the variables of its chat template, and the tokens that stop generation."""
 
@@ -55,8 +68,10 @@ class ChatEncoder:
         template_kwargs: dict[str, Any],
         stop_tokens: Collection[int] | None = None,
         settings: Data | None = None,
+        image_processor: ImageProcessor | None = None,
     ) -> None:
-        """Make an encoder. By default the only stop token is the tokenizer's EOS."""
+        """Make an encoder. By default the only stop token is the tokenizer's EOS, and chats with images are refused."""
+        self.image_processor = image_processor
         self.tokenizer, self.template_kwargs, self.settings = (
             tokenizer,
             template_kwargs,
@@ -71,14 +86,27 @@ class ChatEncoder:
         """If set, a very long text is tokenised only until it is known to have more tokens than this."""
         stop_texts = [str(tokenizer.decode([token])) for token in self.stop_tokens]
         day = self.settings.template_date or DEFAULT_TEMPLATE_DATE
-        self._new_template = partial(ChatTemplate, tokenizer, day=day, stops=stop_texts)
+        self._new_template = partial(
+            ChatTemplate,
+            tokenizer,
+            day=day,
+            stops=stop_texts,
+            image_processor=image_processor,
+            is_replaced=bool(self.settings.chat_template),
+        )
         self.template = self._new_template(template_kwargs)
         self._omissions: dict[object, list[str]] = {}
 
     @classmethod
-    def for_data(cls, tokenizer: PreTrainedTokenizerBase, data: Data, stop_tokens: Collection[int] | None) -> Self:
+    def for_data(
+        cls,
+        tokenizer: PreTrainedTokenizerBase,
+        data: Data,
+        stop_tokens: Collection[int] | None,
+        image_processor: ImageProcessor | None = None,
+    ) -> Self:
         """Return the encoder that a run's `data` settings describe."""
-        return cls(tokenizer, data.template_kwargs, stop_tokens, data)
+        return cls(tokenizer, data.template_kwargs, stop_tokens, data, image_processor)
 
     def limited_to(self, max_tokens: int) -> Self:
         """Return a copy for a caller that drops or truncates whatever is longer than `max_tokens`."""
@@ -119,18 +147,21 @@ class ChatEncoder:
         chat, tools = self._prepare(prompt + answer), self._escape(tools)
         if any(each["role"] == "assistant" and ESCAPE in str(each.get("content")) for each in chat):
             # A template may refuse markers in an assistant's content, and it would not see the escaped ones.
+            texts = [each | {"content": content_text(each["content"])} for each in chat]
             self.render(
                 [
                     each | {"content": each["content"].replace(ESCAPE, "")} if each["role"] == "assistant" else each
-                    for each in chat
+                    for each in texts
                 ],
                 tools,
             )
         turns = _scored_turns(chat, len(prompt))
         if self._whole_history or not turns:
             text = self.render(chat, tools)
-            return self._sample_of_spans(text, [self._scored_span(chat, turn, text, tools) for turn in turns])
-        return self._sample_of_turns(ChatTurns(self.template, chat, tools).texts(turns))
+            sample = self._sample_of_spans(text, [self._scored_span(chat, turn, text, tools) for turn in turns])
+        else:
+            sample = self._sample_of_turns(ChatTurns(self.template, chat, tools).texts(turns))
+        return self._with_images(sample, chat)
 
     def encode_for_reward(self, prompt: list[Message], answer: list[Message], tools: list[Any] | None) -> Sample:
         """Tokenise one rendering of the whole chat, as a reward model reads it. The mask only shows what is prompt."""
@@ -141,7 +172,7 @@ class ChatEncoder:
             start = len(commonprefix([text[:-1], self.render(chat[:first_turn], tools, generation_prompt=True)]))
         except ValueError:
             start = 0
-        return self._sample_of_spans(text, [(start, len(text))])
+        return self._with_images(self._sample_of_spans(text, [(start, len(text))]), chat)
 
     def encode_whole(self, chat: list[Message], tools: list[Any] | None) -> list[int]:
         """Return the token ids that a reward model is trained on for `chat`, and so must be given to score it.
@@ -154,6 +185,39 @@ class ChatEncoder:
     def encode_prompt(self, chat: list[Message], tools: list[Any] | None) -> list[int]:
         """Return the token ids of `chat`, followed by those of the generation prompt."""
         return self._tokenise_rendered(self.render_prompt(chat, tools))[0]
+
+    def encode_whole_with_images(self, chat: list[Message], tools: list[Any] | None) -> EncodedChat:
+        """Return the ids of `encode_whole` together with the spans of the chat's images."""
+        tokens = self.encode_whole(chat, tools)
+        return EncodedChat(tokens, self.locate_images(tokens, chat_images(chat)))
+
+    def encode_prompt_with_images(self, chat: list[Message], tools: list[Any] | None) -> EncodedChat:
+        """Return the ids of `encode_prompt` together with the spans of the chat's images."""
+        tokens = self.encode_prompt(chat, tools)
+        return EncodedChat(tokens, self.locate_images(tokens, chat_images(chat)))
+
+    def locate_images(self, tokens: ArrayLike, images: list[Image]) -> tuple[ImageSpan, ...]:
+        """Return the spans of a chat's `images` in `tokens`, `[length]`, which may end before some of them.
+
+        If `max_tokens` has ended the tokens within an image, its span runs to their end, so truncation removes it.
+        """
+        if not images:
+            return ()
+        assert self.image_processor
+        if self.image_processor.image_token not in self.marker_tokenizer.markers:
+            raise ValueError(f"the tokenizer lacks the model's image token, {self.image_processor.image_token}")
+        tokens = np.asarray(tokens)
+        indices = np.flatnonzero(tokens == self.image_processor.image_token)
+        ends = np.cumsum([0, *(self.image_processor.layout(image).tokens for image in images)])
+        whole = int(np.searchsorted(ends, len(indices), "right")) - 1
+        if ends[whole] == len(indices):
+            return self.image_processor.locate(tokens, images[:whole])
+        if whole == len(images) or self.max_tokens is None or len(tokens) <= self.max_tokens:
+            raise ValueError(f"the text has {len(indices)} image tokens, but its images take {ends[-1]}")
+        start = int(indices[ends[whole]])
+        return *self.image_processor.locate(tokens[:start], images[:whole]), ImageSpan(
+            images[whole], start, len(tokens)
+        )
 
     def render_prompt(self, chat: list[Message], tools: list[Any] | None) -> str:
         """Return the text that `encode_prompt` tokenises, in which markers that were typed are escaped."""
@@ -219,8 +283,9 @@ class ChatEncoder:
         return (self.marker_tokenizer.escape if self._markers_as_text else _ESCAPE_NOTHING)(value)
 
     def _prepare(self, chat: list[Message]) -> list[Message]:
-        """Escape the markers in a chat. An assistant keeps all but those that would end its turn or start another."""
+        """Escape the markers in a chat. An assistant keeps all but those that stand for a turn's edge or an image."""
         prepared = []
+        escape = self._escape_image_markers if not self._markers_as_text and image_parts(chat) else self._escape
         for message in chat:
             if message["role"] == "assistant" and self._markers_as_text:
                 # The template ends the turn, so a stop token at the end of the content would be written twice.
@@ -230,8 +295,11 @@ class ChatEncoder:
                 # Some templates take an empty list of calls for a turn that calls tools.
                 message = {key: value for key, value in message.items() if value or key != "tool_calls"}
                 prepared.append(self._escape_turn_markers(message))
+            elif isinstance(content_parts := message.get("content"), list):
+                parts = [part if part["type"] == "image" else escape(part) for part in content_parts]
+                prepared.append(escape(message | {"content": ""}) | {"content": parts})
             else:
-                prepared.append(self._escape(message))
+                prepared.append(escape(message))
         return prepared
 
     @cached_property
@@ -242,7 +310,28 @@ class ChatEncoder:
     def _escape_turn_markers(self) -> Escaper:
         between_turns = f"{self.template.before_next_question} {self.tokenizer.bos_token}"
         markers = [marker for marker in self.marker_tokenizer.markers.values() if marker in between_turns]
-        return Escaper({*markers, *self._stop_markers})
+        return Escaper({*markers, *self._stop_markers, *self._image_markers})
+
+    @cached_property
+    def _image_markers(self) -> list[str]:
+        """The image token, and Gemma's placeholder for it. If one is typed, it must not be taken for an image's."""
+        if self.image_processor is None:
+            return []
+        image_token = self.marker_tokenizer.markers.get(self.image_processor.image_token)
+        return [str(each) for each in (image_token, getattr(self.tokenizer, "boi_token", None)) if each]
+
+    @cached_property
+    def _escape_image_markers(self) -> Escaper:
+        return Escaper(self._image_markers)
+
+    def _with_images(self, sample: Sample, chat: list[Message]) -> Sample:
+        """Give a sample the spans of its chat's images. Each branch has those that come before its last turn."""
+        if not (images := chat_images(chat)):
+            return sample
+        return Sample.from_branches(
+            Sample(branch.tokens, branch.mask, images=self.locate_images(branch.tokens, images))
+            for branch in sample.branches()
+        )
 
     def _tokenise_rendered(self, text: str) -> Tokens:
         ids, offsets = self.marker_tokenizer.encode(text, self.max_tokens)
@@ -370,7 +459,7 @@ def _with_numbered_parts(
         return text
 
     def numbered(message: Message) -> Message:
-        content, is_assistant = message["content"], message["role"] == "assistant"
+        content, is_assistant = content_text(message["content"]), message["role"] == "assistant"
         changed, block = without_reasoning(message), ""
         if is_assistant and keyed_reasoning(message):
             changed["reasoning_content"] = part("reasoning")

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from megalign.data.cache import load_or_tokenise
-from megalign.data.groups import NO_STOP_TOKEN, UNUSABLE, RowEncoder
+from megalign.data.groups import NO_STOP_TOKEN, UNUSABLE, UNUSED_MEDIA, RowEncoder
 from megalign.data.order import BatchOrder
 from megalign.data.prompts import Prompt
 from megalign.data.readers.sources import INLINE_PATH, InlineSource, find_source
@@ -88,6 +88,11 @@ class Dataset(Sequence[Group]):
         """Return the number of tokens in each sample's longest branch, `[samples]`."""
         return np.concatenate([store.columns["lengths"][samples] for store, samples in self._sample_indices()])
 
+    @property
+    def has_images(self) -> bool:
+        """Whether any sample of the whole sources has an image."""
+        return self.counts.images > 0
+
     def largest(self) -> Group:
         """Return the group with the most tokens."""
         tokens = [
@@ -124,7 +129,8 @@ class Dataset(Sequence[Group]):
     def summary(self) -> str:
         """Return one line that gives the number of rows, their formats, and what was dropped or left out."""
         kept = f"{len(self):,} rows of {self.path} ({', '.join(sorted(self.counts.formats))})"
-        return ", ".join([kept, *(_describe_counts(self.counts) if self.reports_drops else [])])
+        images = [f"{self.counts.images:,} with images"] if self.has_images else []
+        return ", ".join([kept, *(images + _describe_counts(self.counts) if self.reports_drops else [])])
 
     def warnings(self) -> list[str]:
         """Return a line, with a count and an example, for each kind of content that the chat template leaves out."""
@@ -133,6 +139,8 @@ class Dataset(Sequence[Group]):
             problem = f"the chat template leaves out {name}"
             if name == NO_STOP_TOKEN:
                 problem = "a scored turn has no stop token, so the model will not learn to stop there"
+            elif name == UNUSED_MEDIA:
+                problem = f"{name} is ignored, and the model gets only the text (see docs/images.md#bad-input)"
             rows = "1 row" if count == 1 else f"{count:,} rows"
             lines.append(f"warning: in {rows}, {problem}: first at {self.counts.examples[name]}")
         return lines
@@ -152,10 +160,9 @@ def _lengths_at(starts: NDArray[np.int64], indices: NDArray[np.int64]) -> NDArra
 def _describe_counts(counts: RowCounts) -> list[str]:
     details = {UNUSABLE: f"{UNUSABLE}, such as {counts.examples.get(UNUSABLE)}"}
     dropped = [f"{count:,} dropped ({details.get(reason, reason)})" for reason, count in counts.dropped.items()]
+    phrases = {NO_STOP_TOKEN: f"without {NO_STOP_TOKEN}", UNUSED_MEDIA: f"with {UNUSED_MEDIA} that is ignored"}
     omitted = [
-        f"{count:,} without {name}"
-        if name == NO_STOP_TOKEN
-        else f"{count:,} with {name} that the chat template leaves out"
+        f"{count:,} {phrases.get(name, f'with {name} that the chat template leaves out')}"
         for name, count in counts.omitted.items()
     ]
     return dropped + omitted

@@ -36,6 +36,10 @@ SPAN_KEYS = ("train_detail", "training_detail")
 """The keys under which axolotl lists a message's spans of characters, each with its own `train`."""
 MESSAGE_KEYS = ({"role", "content"}, {"role", "tool_calls"}, {"from", "value"}, {"messages"})
 """The sets of keys, any one of which marks an object as a message or a chat."""
+TEXT_PART_TYPES = ("text", "input_text", "output_text")
+IMAGE_PART_TYPES = ("image", "image_url", "input_image")
+IMAGE_SOURCE_KEYS = ("bytes", "image", "image_url", "url", "base64", "path", "value")
+"""The keys under which a content part, or an object in a column of images, may hold its image. The first one counts."""
 MESSAGE_START = re.compile(r"""\s*\[?\s*\{\s*["'](role|content|from|value|messages|system|tool_calls)["']\s*:""", re.I)
 PYTHON_TOKEN = re.compile(
     r"""(?P<numpy>,\s*dtype=[^)]{1,20}(?=\))|(?:array|np\.\w+)(?=\())"""
@@ -141,7 +145,7 @@ def is_serialised_chat(text: str) -> bool:
 
 
 def _preview(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)[:60]
+    return json.dumps(value, ensure_ascii=False, default=repr)[:60]
 
 
 def as_text(value: Any, key: str) -> str:
@@ -150,13 +154,51 @@ def as_text(value: Any, key: str) -> str:
         return value
     if isinstance(value, list):
         parts = [plain_keys(part) if isinstance(part, dict) else {} for part in value]
-        if all(str(part.get("type")).lower() == "text" for part in parts):
+        types = [str(part.get("type")).lower() for part in parts]
+        if kind := next((kind for kind in ("video", "audio") if any(kind in each for each in types)), None):
+            raise ValueError(f"{kind} is not supported, only text and images")
+        if all(each in TEXT_PART_TYPES for each in types):
             return "".join(as_text(part.get("text", part.get("value")), key) for part in parts)
     if isinstance(value, WrittenFloat):
         return value.text
     if isinstance(value, int | float) and not is_missing(value):
         return json.dumps(value)
     raise ValueError(f"{key!r} must be text, not {_preview(value)}")
+
+
+def as_content(value: Any, key: str) -> str | list[Row]:
+    """Convert a message's content to text, or to a list of parts if it has an image. Its images are not yet loaded."""
+    parts = [plain_keys(part) if isinstance(part, dict) else {} for part in value] if isinstance(value, list) else []
+    if not any(str(part.get("type")).lower() in IMAGE_PART_TYPES for part in parts):
+        return as_text(value, key)
+    return [
+        part | {"type": "image"}
+        if str(part.get("type")).lower() in IMAGE_PART_TYPES
+        else {"type": "text", "text": as_text([given], key)}
+        for part, given in zip(parts, value, strict=True)
+    ]
+
+
+def content_text(content: str | list[Row]) -> str:
+    """Return the text of a message's content, without its images."""
+    return content if isinstance(content, str) else "".join(part["text"] for part in content if part["type"] == "text")
+
+
+def content_parts(content: str | list[Row]) -> list[Row]:
+    """Return a message's content as a list of parts. An empty text has none."""
+    if isinstance(content, list):
+        return content
+    return [{"type": "text", "text": content}] if content else []
+
+
+def with_more_text(message: Message, text: str) -> Message:
+    """Return a message with `text` at the end of its content."""
+    content = message["content"]
+    if isinstance(content, str):
+        return message | {"content": content + text}
+    if content[-1]["type"] == "text":
+        content, text = content[:-1], content[-1]["text"] + text
+    return message | {"content": content + content_parts(text)}
 
 
 def as_number(value: Any, key: str) -> float:
@@ -197,7 +239,7 @@ def as_messages(value: Any, key: str, role: str) -> list[Message]:
 
 
 def _as_message(value: Any, key: str) -> Message:
-    """Convert a message in OpenAI's or ShareGPT's style to one with `role`, text `content` and any `tool_calls`."""
+    """Convert a message in OpenAI's or ShareGPT's style to one with `role`, `content` and any `tool_calls`."""
     if not isinstance(value, dict):
         raise ValueError(f"{key!r} must hold messages, each an object with a role and content")
     message = plain_keys(value)
@@ -217,7 +259,9 @@ def _as_message(value: Any, key: str) -> Message:
         calls = [as_object(call, "tool_calls") for call in as_list(message["tool_calls"] or [], "tool_calls")]
         message["tool_calls"] = [_with_normalised_function(call) for call in calls]
     content = message.get("content", "" if message.get("tool_calls") else None)
-    message |= {"role": ROLE_ALIASES.get(role, role), "content": as_text(content, "content")}
+    message |= {"role": ROLE_ALIASES.get(role, role), "content": as_content(content, "content")}
+    if message["role"] == "assistant" and not isinstance(message["content"], str):
+        raise ValueError("an assistant's message has an image, but a model can only write text")
     if message["role"] == "assistant" and not _is_trained(message, content if isinstance(content, list) else []):
         message["weight"] = 0
     return message

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from os.path import commonprefix
 from typing import Any
@@ -11,13 +11,24 @@ from typing import Any
 import numpy as np
 
 from megalign.data.chat import ChatEncoder
-from megalign.data.fields import BINARY_LABELS, Message, as_binary_label, as_number, mapped_fields, plain_keys
+from megalign.data.fields import (
+    BINARY_LABELS,
+    Message,
+    as_binary_label,
+    as_number,
+    content_text,
+    mapped_fields,
+    plain_keys,
+)
+from megalign.data.images.loading import ImageLoader, looks_like_image
+from megalign.data.images.parts import image_parts, map_images
+from megalign.data.images.rows import RowImages, other_media
 from megalign.data.location import BadRowError, Row, RowLocation, Rows, RowWithoutNulls
 from megalign.data.prompts import Prompt, data_source_of
 from megalign.data.records import LABEL_KEYS, Answer, Record, read_prompt, read_record, read_tools
 from megalign.data.sample import Group, Sample
 from megalign.data.settings import Data, RowKind, TraceSettings
-from megalign.data.template import keyed_reasoning
+from megalign.data.template import NO_VISION_TOWER, keyed_reasoning
 from megalign.data.traces import TraceEncoder, stored_trace
 from megalign.errors import UserError
 
@@ -27,6 +38,8 @@ UNUSABLE = "unusable"
 """The reason given for dropping a bad row under `data.bad_rows=skip`."""
 NO_STOP_TOKEN = "a stop token"
 """What is reported as left out of a row that has a scored turn which no stop token ends."""
+UNUSED_MEDIA = "a column of images, video or audio"
+"""What is reported as left out of a row that is read as text, although it seems to have more."""
 UNPAIRED_FORMATS = ("completion", "messages", "sharegpt")
 """The formats in which `label` judges the answer. In the others it may be a class, or the answer to a question."""
 BAD_ANSWER_LABELS = ("false", "rejected", "undesirable")
@@ -109,7 +122,8 @@ class RowEncoder:
 
         A column may be empty in some rows, but one that is empty in all of them has been mistyped.
         """
-        unseen, location = self.settings.columns, None
+        columns = self.settings.columns.items()
+        unseen, location = {key: column for key, column in columns if column or key != "images"}, None
         for location, row in rows:
             yield location, row
             if unseen and isinstance(row, dict):
@@ -118,17 +132,32 @@ class RowEncoder:
             key, column = next(iter(unseen.items()))
             raise UserError(f"data.columns.{key}={column}: no row of {location.path} has a value there")
 
-    def encode(self, location: RowLocation, row: Row | BadRowError) -> EncodedRow:
-        """Encode one row. A bad row raises an error, or is marked as unusable under `data.bad_rows=skip`."""
+    @cached_property
+    def images(self) -> RowImages:
+        return RowImages(self.settings)
+
+    @property
+    def reads_images(self) -> bool:
+        """Whether the rows' images are loaded. If not, their columns of images are ignored."""
+        return bool(self.chat_encoder.image_processor) and self.images.is_enabled and not self.trace
+
+    def encode(self, location: RowLocation, row: Row | BadRowError, loader: ImageLoader | None = None) -> EncodedRow:
+        """Encode one row. A bad row raises an error, or is marked as unusable under `data.bad_rows=skip`.
+
+        Without a `loader`, the samples hold the bytes of any embedded images themselves.
+        """
         if isinstance(row, BadRowError):
             return EncodedRow(None, [UNUSABLE], error_message=str(row))
         try:
+            if self.reads_images:
+                row = self.images.loaded(row, location, loader or ImageLoader(self.settings))
             if self.row_kind == "prompt":
                 return self._encode_prompt(location, row) if self.needs_prompts else self._encode_task(location, row)
             record = read_record(row, self.settings)
             if self.row_kind == "answer" and record.ranks is None and self._is_marked_as_bad(record):
                 return EncodedRow(record.format, ["marked as a bad answer"])
             self._refuse_templated_prompt(record.prompt, row)
+            record, unused = self._record_with_images(record, row)
             selected = self._select_answers(record)
             groups = [self._encode_group(record, values) for values in selected]
             omitted = {
@@ -142,7 +171,9 @@ class RowEncoder:
             if self.settings.bad_rows == "stop":
                 raise location.error(error) from error
             return self.encode(location, location.error(error))
-        return EncodedRow(record.format, groups or ["no answer"], sorted(omitted), data_source=data_source_of(row))
+        return EncodedRow(
+            record.format, groups or ["no answer"], sorted(omitted) + unused, data_source=data_source_of(row)
+        )
 
     @cached_property
     def _chats(self) -> ChatEncoder:
@@ -151,13 +182,15 @@ class RowEncoder:
     def _encode_prompt(self, location: RowLocation, row: Row) -> EncodedRow:
         chat, tools = read_prompt(row, self.settings)
         self._refuse_templated_prompt(chat, row)
+        chat, unused = self._chat_with_images(chat, row)
         encoder, tools = self._chats.for_row(row), tools or self.tools
         with_nulls = row.with_nulls if isinstance(row, RowWithoutNulls) else None
-        prompt = Prompt.create(encoder.encode_prompt(chat, tools), chat, tools, row, location, with_nulls)
+        encoded = encoder.encode_prompt_with_images(chat, tools)
+        prompt = Prompt.create(encoded.tokens, chat, tools, row, location, with_nulls, encoded.images)
         self._check_ids([prompt])
         if len(prompt.tokens) > self.max_length:
             return EncodedRow("prompts", [f"longer than data.max_length={self.max_length}"])
-        return EncodedRow("prompts", [[prompt]], encoder.omitted_content(chat, tools, len(chat)))
+        return EncodedRow("prompts", [[prompt]], encoder.omitted_content(chat, tools, len(chat)) + unused)
 
     def _encode_task(self, location: RowLocation, row: Row) -> EncodedRow:
         """Encode a row for an environment or an agent. If it has a usable prompt, rewards can read that."""
@@ -168,9 +201,47 @@ class RowEncoder:
                 return encoded
         with_nulls = row.with_nulls if isinstance(row, RowWithoutNulls) else None
         # A sample needs tokens. These stand for the row in `inspect` and `verify`, and are never trained on.
-        tokens = self._chats.tokenise(json.dumps(row)[:ROW_PREVIEW_CHARACTERS])["input_ids"][: self.max_length]
+        preview = json.dumps(map_images(row, lambda part: "image"))[:ROW_PREVIEW_CHARACTERS]
+        tokens = self._chats.tokenise(preview)["input_ids"][: self.max_length]
         prompt = Prompt.create(tokens, [], read_tools(row, self.settings), row, location, with_nulls)
         return EncodedRow("prompts", [[prompt]])
+
+    def _record_with_images(self, record: Record, row: Row) -> tuple[Record, list[str]]:
+        """Put a row's images in its prompt and answers. Also return `[UNUSED_MEDIA]` if its column is left out."""
+        answers: list[Answer] = []
+        prompt, unused = record.prompt, list[str]()
+        for answer in record.answers:
+            if isinstance(answer, str):
+                answers.append(answer)
+                unused = self._unused_media([], row)
+            else:
+                chat, unused = self._chat_with_images(record.prompt + answer, row)
+                prompt = chat[: len(record.prompt)]
+                answers.append(chat[len(record.prompt) :])
+        return replace(record, prompt=prompt, answers=answers), unused
+
+    def _chat_with_images(self, chat: list[Message], row: Row) -> tuple[list[Message], list[str]]:
+        """Put a row's images in a chat. Also return `[UNUSED_MEDIA]` if its column is left out."""
+        if self.reads_images:
+            if kind := other_media(chat, row):
+                raise ValueError(f"{kind} is not supported, only text and images")
+            chat = self.images.placed(chat, row)
+        elif image_parts(chat) or (self.settings.columns.get("images") and self.images.column(row)):
+            if not self.chat_encoder.image_processor:
+                raise ValueError(NO_VISION_TOWER)
+            raise ValueError(
+                "a tool-augmented reward model cannot read images"
+                if self.trace
+                else "there is an image, but data.columns.images is empty, which turns images off"
+            )
+        return chat, self._unused_media(chat, row)
+
+    def _unused_media(self, chat: list[Message], row: Row) -> list[str]:
+        if not self.images.is_enabled or image_parts(chat):
+            return []
+        values = self.images.column(row)
+        has_images = bool(values) if self.reads_images else any(map(looks_like_image, values))
+        return [UNUSED_MEDIA] if has_images or other_media(chat, row) else []
 
     def _is_marked_as_bad(self, record: Record) -> bool:
         """Return whether the label of a row that has one answer says that the answer must not be imitated."""
@@ -188,7 +259,7 @@ class RowEncoder:
         """Refuse a prompt that is given as one text, and to which the chat template has been applied already."""
         if self.settings.legacy or self.trace or not prompt:
             return
-        text = prompt[-1]["content"]
+        text = content_text(prompt[-1]["content"])
         if self._chats.template.is_applied_to(text) and text in [
             *row.values(),
             *mapped_fields(row, self.settings.columns).values(),
@@ -267,7 +338,8 @@ class RowEncoder:
             samples = [sample.with_values(room=limit - sample.mask.argmax()) for sample in samples]
         # With a trace, only the text before it shows whether two answers differ.
         distinct = {
-            sample.tokens[: int(sample.values.get("opening", len(sample.tokens)))].tobytes() for sample in samples
+            sample.tokens[: int(sample.values["opening"])].tobytes() if self.trace else sample.prefix_key()
+            for sample in samples
         }
         if compares and len(distinct) == 1:
             return "identical answers"
@@ -328,4 +400,6 @@ def _is_empty(answer: Answer) -> bool:
     """Return whether an answer has no text, reasoning or tool call."""
     if isinstance(answer, str):
         return not answer.strip()
-    return not any(each["content"].strip() or each.get("tool_calls") or keyed_reasoning(each) for each in answer)
+    return not any(
+        content_text(each["content"]).strip() or each.get("tool_calls") or keyed_reasoning(each) for each in answer
+    )

@@ -1,7 +1,7 @@
 """The location of a row in its file, and the limits on a row's size and depth."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +20,8 @@ class BadRowError(UserError):
 
 Rows = Iterator[tuple["RowLocation", Row | BadRowError]]
 """What every reader yields: each row, or its error, with its location."""
+StoreImage = Callable[[bytes], Any]
+"""A function that stores an encoded image, and returns the JSON value that refers to it."""
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,9 @@ from typing import Any, Self, cast
 import numpy as np
 from numpy.typing import ArrayLike
 
-from megalign.data.fields import Message, plain_keys
+from megalign.data.fields import Message, content_text, plain_keys
 from megalign.data.images.image import ImageSpan
+from megalign.data.images.parts import DIGEST_KEY, map_images
 from megalign.data.location import Row, RowLocation
 from megalign.data.sample import Group, Sample
 
@@ -25,6 +26,7 @@ class Prompt(Sample):
     """The messages to answer. There may be none in a row for an environment or an agent, which makes its own."""
     tools: list[Any] | None
     row: Row
+    """The row's fields. Each of its images is a content part (`data/images/parts.py`), as in `chat`."""
     row_with_nulls: Row
     """The same as `row`, except that a row of a Parquet file or of a dataset has its nulls here."""
     location: RowLocation
@@ -55,7 +57,7 @@ class Prompt(Sample):
 
     @property
     def text(self) -> str:
-        """The content of the last user message."""
+        """The text of the last user message."""
         return last_question(self.chat)
 
     @property
@@ -65,7 +67,11 @@ class Prompt(Sample):
 
     def digest(self) -> bytes:
         """Return a hash of the tokens and of the whole row, since a reward may read any of its fields."""
-        return blake2b(super().digest() + json.dumps(self.row, sort_keys=True).encode(), digest_size=16).digest()
+        text = json.dumps(self.row, sort_keys=True)
+        if DIGEST_KEY in text:
+            # An image counts by its content, wherever it is stored.
+            text = json.dumps(map_images(self.row, lambda part: part[DIGEST_KEY]), sort_keys=True)
+        return blake2b(super().digest() + text.encode(), digest_size=16).digest()
 
     def with_chat(self, chat: list[Message]) -> Self:
         """Return a copy that has other messages."""
@@ -87,8 +93,8 @@ def data_source_of(row: Row) -> str | None:
 
 
 def last_question(chat: list[Message]) -> str:
-    """Return the content of the last user message, or "" if there is none."""
-    return next((message["content"] for message in reversed(chat) if message["role"] == "user"), "")
+    """Return the text of the last user message, or "" if there is none."""
+    return next((content_text(message["content"]) for message in reversed(chat) if message["role"] == "user"), "")
 
 
 def group_prompts(groups: Sequence[Group]) -> list[Prompt]:

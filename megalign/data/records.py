@@ -14,10 +14,12 @@ from megalign.data.fields import (
     as_number,
     as_object,
     as_text,
+    content_text,
     is_missing,
     mapped_fields,
     plain_keys,
     structured,
+    with_more_text,
 )
 from megalign.data.location import Row
 from megalign.data.settings import RESERVED_TEMPLATE_KWARGS, Data, Format
@@ -213,9 +215,13 @@ def _read_chat_prompt(fields: Row, prompt_keys: Sequence[str]) -> list[Message]:
 
 def _with_context(chat: list[Message], fields: Row) -> list[Message]:
     """Append the row's `context` to the last message, unless it already ends with it."""
-    if not chat or not (context := read_context(fields)) or chat[-1]["content"].endswith(f"\n\n{context}"):
+    if (
+        not chat
+        or not (context := read_context(fields))
+        or content_text(chat[-1]["content"]).endswith(f"\n\n{context}")
+    ):
         return chat
-    return [*chat[:-1], chat[-1] | {"content": f"{chat[-1]['content']}\n\n{context}"}]
+    return [*chat[:-1], with_more_text(chat[-1], f"\n\n{context}")]
 
 
 def _read_messages(fields: Row, key: str) -> list[Message]:
@@ -246,8 +252,10 @@ def _with_system_prompt(fields: Row, prompt: list[Message]) -> list[Message]:
         else prompt
     )
     if descriptions := [tool for tool in _parse_tools(fields) if isinstance(tool, str) and tool]:
-        existing = [message["content"] for message in chat[:1] if message["role"] == "system"]
-        return [{"role": "system", "content": "\n".join(existing + descriptions)}, *chat[len(existing) :]]
+        text = "\n".join(descriptions)
+        if chat and chat[0]["role"] == "system":
+            return [with_more_text({"role": "system", "content": chat[0]["content"]}, f"\n{text}"), *chat[1:]]
+        return [{"role": "system", "content": text}, *chat]
     return chat
 
 

@@ -38,7 +38,7 @@ FIELDS = {
     *("completion", "output", "response", "answer", "text", "reasoning_content", "system", "tools"),
     *("chosen", "rejected", "chosen_response", "rejected_response", "preferred_output", "non_preferred_output"),
     *("pos_answer", "neg_answer", "ranked", "responses", "scores", "label", "preference", "score", "margin"),
-    "chat_template_kwargs",
+    *("chat_template_kwargs", "images"),
 }
 """The names of all the formats' fields, which `data.columns` can map columns to."""
 

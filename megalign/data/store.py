@@ -13,6 +13,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from megalign.data.groups import EncodedRow
+from megalign.data.images.image import ImageSpan
+from megalign.data.images.loading import EMBEDDED_FILE, STAMPS_FILE, file_stamp
+from megalign.data.images.parts import DIGEST_KEY, image_part, map_images, part_image
 from megalign.data.location import RowLocation
 from megalign.data.prompts import Prompt
 from megalign.data.sample import Group, Sample, flatten_groups
@@ -36,6 +39,7 @@ its longest branch. `rows` has one per group: its row number.
 `extras` is each group's JSON, concatenated. A `*_starts` column holds the offset at which each sample (in `tokens`),
 group (in samples) or JSON text (in `extras`) begins, followed by the offset at which the last one ends.
 """
+FILES = (*COLUMNS, EMBEDDED_FILE, STAMPS_FILE)
 
 
 @dataclass
@@ -43,6 +47,8 @@ class RowCounts:
     """Statistics of the rows that were read, for the run's first lines and for `megalign inspect`."""
 
     rows: int = 0
+    images: int = 0
+    """The number of kept rows that have images."""
     formats: Counter[str] = field(default_factory=Counter)
     dropped: Counter[str] = field(default_factory=Counter)
     """The number of dropped groups, by reason."""
@@ -52,7 +58,7 @@ class RowCounts:
     """The location of the first row for each key of `dropped` and `omitted`."""
 
     def add(self, other: "RowCounts") -> None:
-        for name in ("rows", "formats", "dropped", "omitted"):
+        for name in ("rows", "images", "formats", "dropped", "omitted"):
             setattr(self, name, getattr(self, name) + getattr(other, name))
         self.examples = other.examples | self.examples
 
@@ -74,6 +80,7 @@ def pack_rows(rows: Iterable[tuple[RowLocation, EncodedRow]]) -> StoreChunk:
         extras += [_group_extras(group, encoded.data_source) for group in kept]
         row_numbers += [row_counts.rows] * len(kept)
         row_counts.rows += 1
+        row_counts.images += any(sample.images for sample in flatten_groups(kept))
         row_counts.formats.update(filter(None, [encoded.format]))
         row_counts.dropped.update(reasons)
         row_counts.omitted.update(encoded.omitted)
@@ -102,14 +109,16 @@ def _json_values(sample: Sample) -> dict[str, Any]:
 
 
 def _group_extras(group: Group, data_source: str | None) -> bytes:
-    """Return what a group has besides tokens and masks, as JSON: a prompt's row, or values, forks and a source."""
+    """Return what a group has besides tokens and masks, as JSON: images, and a prompt's row or values and forks."""
     first = group[0]
+    extras: dict[str, Any] = {}
+    if any(sample.images for sample in group):
+        extras["images"] = [[[image_part(s.image), s.start, s.stop] for s in sample.images] for sample in group]
     if isinstance(first, Prompt):
         with_nulls = None if first.row_with_nulls is first.row else first.row_with_nulls
-        return json.dumps(
-            {"prompt": [first.chat, first.tools, first.row, astuple(first.location), with_nulls]}
-        ).encode()
-    extras: dict[str, Any] = {"data_source": data_source} if data_source else {}
+        extras["prompt"] = [first.chat, first.tools, first.row, astuple(first.location), with_nulls]
+    elif data_source:
+        extras["data_source"] = data_source
     if any(sample.values or sample.forks for sample in group):
         extras["samples"] = [[_json_values(sample), sample.forks] for sample in group]
     return json.dumps(extras).encode() if extras else b""
@@ -139,7 +148,9 @@ def write_store(folder: Path, chunks: Iterable[StoreChunk]) -> None:
                 ends[name] += lengths.sum()
             for name, column in columns.items():
                 files[name].write(column.tobytes())
-        sizes = {name: file.tell() for name, file in files.items()}
+    for name in (EMBEDDED_FILE, STAMPS_FILE):
+        (folder / name).touch()
+    sizes = {name: (folder / name).stat().st_size for name in FILES}
     (folder / INDEX_FILE).write_text(json.dumps({"sizes": sizes, "tally": vars(row_counts)}))
 
 
@@ -150,7 +161,7 @@ class TokenStore:
         """Open the store in `folder`. Raise `OSError` or `ValueError` if it is incomplete."""
         self.folder = folder
         index = json.loads((folder / INDEX_FILE).read_bytes())
-        if index.get("sizes") != {name: (folder / name).stat().st_size for name in COLUMNS}:
+        if index.get("sizes") != {name: (folder / name).stat().st_size for name in FILES}:
             raise ValueError("a file of the token store has changed size since it was written")
         counters = {name: Counter(index["tally"][name]) for name in ("formats", "dropped", "omitted")}
         self.counts = RowCounts(**index["tally"] | counters)
@@ -174,15 +185,28 @@ class TokenStore:
         first, last = columns["group_starts"][index : index + 2]
         extra = self._extras(index)
         spans = [slice(*columns["sample_starts"][sample : sample + 2]) for sample in range(first, last)]
+        images = [
+            [ImageSpan(part_image(part), start, stop) for part, start, stop in each]
+            for each in extra.get("images") or [()] * len(spans)
+        ]
         if "prompt" in extra:
             chat, tools, row, location, with_nulls = extra["prompt"]
-            return [
-                Prompt.create(columns["tokens"][spans[0]].copy(), chat, tools, row, RowLocation(*location), with_nulls)
-            ]
+            tokens = columns["tokens"][spans[0]].copy()
+            return [Prompt.create(tokens, chat, tools, row, RowLocation(*location), with_nulls, images[0])]
+        samples = extra.get("samples") or [(None, ())] * len(spans)
         return [
-            Sample(columns["tokens"][span].copy(), columns["mask"][span].copy(), values, forks)
-            for span, (values, forks) in zip(spans, extra.get("samples") or [(None, ())] * len(spans), strict=True)
+            Sample(columns["tokens"][span].copy(), columns["mask"][span].copy(), values, forks, images=its_images)
+            for span, (values, forks), its_images in zip(spans, samples, images, strict=True)
         ]
+
+    def changed_images(self) -> str | None:
+        """Return a hash of the image files' present state if any has changed, appeared or gone since it was read."""
+        digest, has_changed = blake2b(digest_size=16), False
+        with (self.folder / STAMPS_FILE).open("rb") as lines:
+            for path, stamp in map(json.loads, lines):
+                digest.update(json.dumps(present := file_stamp(path)).encode())
+                has_changed |= present != stamp
+        return digest.hexdigest() if has_changed else None
 
     def data_source(self, index: int) -> str | None:
         """Return the `data_source` of the row that a group of given answers came from. A `Prompt` has its own."""
@@ -191,7 +215,12 @@ class TokenStore:
 
     def _extras(self, index: int) -> Any:
         start, stop = self.columns["extra_starts"][index : index + 2]
-        return json.loads(self.columns["extras"][start:stop].tobytes() or b"{}")
+        text = self.columns["extras"][start:stop].tobytes() or b"{}"
+        if DIGEST_KEY.encode() not in text:
+            return json.loads(text)
+        # The path of an embedded image is relative to the store, which has been renamed since it was written.
+        embedded = {"path": str(self.folder / EMBEDDED_FILE)}
+        return map_images(json.loads(text), lambda part: part | embedded if part.get("path") == EMBEDDED_FILE else part)
 
     def sample_indices(self, groups: NDArray[np.int64]) -> NDArray[np.int64]:
         """Return the indices, `[samples]`, of the samples in `groups`, `[groups]`, in order."""

@@ -11,8 +11,11 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from megalign.data.fields import Message, structured
+from megalign.data.fields import Message, content_parts, structured
+from megalign.data.images.parts import chat_images, image_parts
+from megalign.data.images.processor import ImageProcessor
 from megalign.data.markers import ESCAPE, any_of
+from megalign.errors import UserError
 
 MARK = "\ue000megalign\ue000"
 """A string that no real text contains. It is rendered as a message's content to see what the template puts around it.
@@ -29,6 +32,7 @@ REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 """The keys under which a message may hold its reasoning. Datasets and templates do not agree on one."""
 INLINE_REASONING = re.compile(r"\s*(?:<think>)?(.*?)</think>\s*", re.DOTALL)
 """The reasoning at the start of an assistant's content. Its opening tag may have been part of the prompt."""
+NO_VISION_TOWER = "there is an image, but the model has no vision tower that is supported (see docs/images.md)"
 FIXED_CLOCK = (
     "{% macro strftime_now(format) %}{% set written = namespace(text=format) %}"
     "{% for code in megalign_date if code in format %}"
@@ -83,15 +87,26 @@ class ChatTemplate:
     """A tokenizer's chat template with its variables, the date that it writes, and the texts of the stop tokens."""
 
     def __init__(
-        self, tokenizer: PreTrainedTokenizerBase, variables: dict[str, Any], day: date, stops: list[str]
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        variables: dict[str, Any],
+        day: date,
+        stops: list[str],
+        image_processor: ImageProcessor | None = None,
+        is_replaced: bool = False,
     ) -> None:
+        """A chat with images gets the template of `image_processor`, unless the run has replaced the model's own."""
         self.tokenizer, self.variables, self.day, self.stops = tokenizer, variables, day, any_of(stops)
+        self.image_processor, self.is_replaced = image_processor, is_replaced
 
     def render(self, chat: list[Message], tools: list[Any] | None, generation_prompt: bool = False) -> str:
         """Return `chat` as the template writes it. Raise `ValueError` if the template is missing or refuses it."""
         if not self.tokenizer.chat_template:
             raise ValueError("the model has no chat template; data.chat_template takes a file, or a model that has one")
-        return self._apply([self._adapt(message) for message in chat], tools, generation_prompt)
+        chat = [self._adapt(message) for message in chat]
+        if image_parts(chat):
+            return self._render_with_images(chat, tools, generation_prompt)
+        return self._apply(chat, tools, generation_prompt)
 
     def probe(self, chat: list[Message], generation_prompt: bool = False) -> str:
         """Render a chat of our own, with a tool if the template needs one. Return "" if the template refuses it."""
@@ -164,6 +179,52 @@ class ChatTemplate:
         openings = (_first_tag(each) for each in (head, head.removeprefix(bos), user_header))
         return tuple(filter(None, openings)), tail.strip()
 
+    def _render_with_images(self, chat: list[Message], tools: list[Any] | None, generation_prompt: bool) -> str:
+        """Render a chat, and replace each image's placeholder with the text that the processor would put there.
+
+        That text must be tokenised together with its neighbours, since Gemma's begins and ends with newlines.
+        """
+        if (processor := self.image_processor) is None:
+            raise ValueError(NO_VISION_TOWER)
+        placeholder, images = processor.placeholder, chat_images(chat)
+        source = None if self.is_replaced else processor.hf.chat_template
+        # A template must not see where an image is stored, since some print whatever they are given.
+        bare = [_with_bare_image_parts(message) for message in chat]
+        first, *others = self._apply(bare, tools, generation_prompt, source).split(placeholder)
+        if len(others) != len(images):
+            raise ValueError(
+                f"the chat template writes {placeholder} {len(others)} times for {len(images)} images; it may not take "
+                "images at all, or only in a user's messages"
+            )
+        try:
+            return first + "".join(
+                processor.layout(image).text + text for image, text in zip(images, others, strict=True)
+            )
+        except UserError as error:
+            raise ValueError(str(error)) from error
+
+    @cached_property
+    def _needs_parts(self) -> dict[str | None, bool]:
+        """For each template that has been tried, whether it writes a message's text only if that is a content part."""
+        return {}
+
+    def _apply(self, chat: list[Message], tools: list[Any] | None, generation_prompt: bool, source: Any = None) -> str:
+        """Render a chat with the template `source`, or else the tokenizer's, in the form that the template reads."""
+        source = source if isinstance(source, str) else None
+        if source not in self._needs_parts:
+            as_text, as_parts = (self._writes(content, source) for content in (MARK, content_parts(MARK)))
+            self._needs_parts[source] = as_parts and not as_text
+        if self._needs_parts[source]:
+            chat = [
+                each | {"content": content_parts(each["content"]) or [{"type": "text", "text": ""}]} for each in chat
+            ]
+        return self._run_template(chat, tools, generation_prompt, source)
+
+    def _writes(self, content: Any, source: str | None) -> bool:
+        with suppress(ValueError):
+            return MARK in self._run_template([QUESTION | {"content": content}], None, False, source)
+        return False
+
     def _adapt(self, message: Message) -> Message:
         """Copy a message's reasoning to every key for it, and give its tool calls the form that the template needs."""
         if reasoning := keyed_reasoning(message):
@@ -201,11 +262,13 @@ class ChatTemplate:
         codes = [f"%{flag}{letter}" for flag in ("", "-") for letter in ascii_letters]
         return {code: self.day.strftime(code) for code in codes} if reads_the_clock(self.tokenizer) else {}
 
-    def _apply(self, chat: list[Message], tools: list[Any] | None, generation_prompt: bool) -> str:
-        variables = self.variables
+    def _run_template(
+        self, chat: list[Message], tools: list[Any] | None, generation_prompt: bool, source: str | None
+    ) -> str:
+        variables = self.variables | {"chat_template": source} if source else self.variables
         try:
             if self._date_fields:
-                source = FIXED_CLOCK + self.tokenizer.get_chat_template(None, tools)
+                source = FIXED_CLOCK + self.tokenizer.get_chat_template(source, tools)
                 variables = variables | {"chat_template": source, "megalign_date": self._date_fields}
             text = self.tokenizer.apply_chat_template(
                 chat, tools=tools, tokenize=False, add_generation_prompt=generation_prompt, **variables
@@ -215,6 +278,12 @@ class ChatTemplate:
         # A template that prints an object, or writes JSON in ASCII, spells the escape character out.
         spelt = ascii(ESCAPE)[1:-1]
         return text.replace(spelt, ESCAPE) if spelt in text and _has_escape([chat, tools, variables]) else str(text)
+
+
+def _with_bare_image_parts(message: Message) -> Message:
+    if isinstance(content := message["content"], str):
+        return message
+    return message | {"content": [{"type": "image"} if part["type"] == "image" else part for part in content]}
 
 
 def _has_escape(value: Any) -> bool:

@@ -22,7 +22,7 @@ from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrained
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from megalign.data.chat import ChatEncoder
-from megalign.data.images.processor import ImageProcessor
+from megalign.data.images.processor import ImageProcessor, processor_template
 from megalign.errors import UserError, explain_read_errors, first_line
 from megalign.hf.architecture import EMBEDDING, LM_HEAD, SCORE_HEAD, Architecture
 from megalign.hf.config import is_multimodal, language_model_config, quantization_of
@@ -269,6 +269,8 @@ class HfCheckpoint:
                 self.folder, trust_remote_code=self.trust_remote_code, mistral_format=False, **options
             )
         tokenizer.chat_template = self.template or tokenizer.chat_template
+        if not tokenizer.chat_template and self.is_multimodal:
+            tokenizer.chat_template = processor_template(self.folder)
         if self.added:
             tokenizer.add_tokens(list(self.added), special_tokens=True)
         return tokenizer

@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import signal
+import sys
 import threading
 import warnings
 from collections import deque
@@ -53,6 +54,9 @@ def map_in_processes[T, R](work: Callable[[tuple[T, ...]], R], items: Iterable[T
 def _initialise_worker(work: Callable[[Any], Any]) -> None:
     _work.append(work)
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    # The parent's OpenMP threads do not survive the fork, so an image processor would wait for them for ever.
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(1)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     # A scheduler signals every process of a job, but only the parent should decide when to stop.
     for number in signals.STOP:

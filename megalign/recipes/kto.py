@@ -70,12 +70,14 @@ class Kto(CachedReferenceRecipe):
 def _mismatched_sample(prompt: Sample, answer: Sample) -> Sample:
     """Join one sample's prompt to another's answer, which is cut to the prompt's `room` in tokens.
 
-    Of a sample with several branches, only the first is used.
+    Of a sample with several branches, only the first is used. The prompt keeps its images, and so do any later turns of
+    the answer's chat.
     """
     room = int(prompt.values["room"])
     prompt, answer = next(prompt.branches()), next(answer.branches())
-    end, start = prompt.mask.argmax(), answer.mask.argmax()
-    taken = slice(start, start + room)
-    return Sample(
-        np.append(prompt.tokens[:end], answer.tokens[taken]), np.append(prompt.mask[:end], answer.mask[taken])
-    )
+    end, start = int(prompt.mask.argmax()), int(answer.mask.argmax())
+    taken = slice(start, answer.outside_images(start + room))
+    images = [span for span in prompt.images if span.start < end]
+    images += [span.moved(end - start) for span in answer.images if start <= span.start < taken.stop]
+    tokens = np.append(prompt.tokens[:end], answer.tokens[taken])
+    return Sample(tokens, np.append(prompt.mask[:end], answer.mask[taken]), images=images)

@@ -36,7 +36,10 @@ def chat_encoder(run: RunConfig, checkpoint: HfCheckpoint) -> ChatEncoder:
     if not tokenizer.is_fast:
         raise UserError(f"the tokenizer of {run.model} cannot report its tokens' offsets: it needs a tokenizer.json")
     # A reward model generates no turns, and is served by code that knows only its tokenizer.
-    return ChatEncoder.for_data(tokenizer, run.data, None if checkpoint.reward_head else _stop_tokens(checkpoint))
+    stop_tokens = None if checkpoint.reward_head else _stop_tokens(checkpoint)
+    return ChatEncoder.for_data(
+        tokenizer, run.data, stop_tokens, checkpoint.image_processor if checkpoint.vision else None
+    )
 
 
 def _stop_tokens(checkpoint: HfCheckpoint) -> list[int]:

@@ -18,6 +18,7 @@ from megalign.verify import compare
 from tests.models import sums, tiny_tokenizer, write_rows
 from tests.online import REWARDS
 from tests.ranks import on_ranks
+from tests.vision import IMAGE_TOKEN, picture
 
 
 @pytest.fixture
@@ -112,6 +113,21 @@ def test_inspect_shows_the_scored_tokens(megalign, arguments, tiny):
     assert [sample["row"] for sample in samples] == [0, 0, 1, 1, 2, 2, 3, 3]
     scored = [token for token, keep in zip(samples[3]["tokens"], samples[3]["mask"], strict=True) if keep]
     assert AutoTokenizer.from_pretrained(tiny()).decode(scored) == "It is maybe 1!</s>"
+
+
+def test_inspect_shows_an_image_in_place_of_its_tokens(megalign, arguments, tiny_vision):
+    Path("cat.png").write_bytes(picture(1))
+    Path("cats.csv").write_text("prompt,chosen,rejected,image\nIs <image> a cat?,Yes,No,cat.png\n")
+    arguments = [*arguments, f"model={tiny_vision('gemma3')}", "data.train=cats.csv"]
+    text = megalign("inspect", *arguments)[1]
+    assert "Is \n\n<start_of_image>[image cat.png: 24 x 16, 16 tokens]<end_of_image>\n\n a cat?" in text
+    assert "1 with images" in text
+
+    sample = json.loads(megalign("inspect", *arguments, "--json")[1].splitlines()[0])
+    (image,) = sample["images"]
+    assert sample["tokens"][image["start"] : image["stop"]] == [IMAGE_TOKEN] * 16
+    assert (image["size"], image["path"]) == ([24, 16], str(Path("cat.png").absolute()))
+    assert "[image" not in megalign("inspect", *arguments, "data.columns.images=")[1]
 
 
 def test_any_file_name_prints_in_an_ascii_locale(megalign, arguments, monkeypatch):

@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,6 +20,16 @@ MAX_PIXELS = 8192 * 8192
 """The default limit on an image's width times its height."""
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
 """The formats that are read. Pillow knows more, but hands some of them to other programs, such as Ghostscript."""
+SIGNATURES = {
+    "image/png": rb"\x89PNG",
+    "image/jpeg": rb"\xff\xd8\xff",
+    "image/webp": rb"RIFF....WEBP",
+    "image/gif": rb"GIF8[79]a",
+    "image/bmp": rb"BM....\0\0",
+    "image/tiff": rb"II[*+]\0|MM\0[*+]",
+    "image/avif": rb"....ftypavi[fs]",
+}
+"""The first bytes of a file in each of those formats."""
 
 
 @dataclass(frozen=True)
@@ -68,7 +79,7 @@ class Image:
                 )
             # Only decoding shows that a file has been cut short.
             picture.load()
-            return cls(_digest(content), PIL.ImageOps.exif_transpose(picture).size, max_tokens, place)
+            return cls(content_digest(content), PIL.ImageOps.exif_transpose(picture).size, max_tokens, place)
 
     @property
     def key(self) -> bytes:
@@ -80,7 +91,7 @@ class Image:
         if isinstance(self.source, bytes):
             return self.source
         content = self.source.read()
-        if _digest(content) != self.digest:
+        if content_digest(content) != self.digest:
             raise UserError(f"{_name(self.source)} has changed since it was first read")
         return content
 
@@ -110,8 +121,13 @@ class ImageSpan:
         return replace(self, start=self.start + distance, stop=self.stop + distance)
 
 
-def _digest(content: bytes) -> bytes:
+def content_digest(content: bytes) -> bytes:
     return blake2b(content, digest_size=16).digest()
+
+
+def media_type(content: bytes) -> str | None:
+    """Return the type of an encoded image, such as `image/png`, or None if the bytes do not begin as one."""
+    return next((name for name, signature in SIGNATURES.items() if re.match(signature, content, re.DOTALL)), None)
 
 
 def _name(source: bytes | FileRange) -> str:

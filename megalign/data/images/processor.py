@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 CACHED_SIZES = 4096
+SETTINGS_FILES = ("preprocessor_config.json", "processor_config.json", "chat_template.json", "chat_template.jinja")
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,14 @@ class ImageLayout:
     """The rows and columns of those tokens, if the model gives them positions with three axes."""
     pixel_bytes: int
     """The size of the tower's input."""
+
+
+def processor_template(folder: Path) -> Any:
+    """Return the chat template among a processor's files, or None. Some tokenizers have none of their own."""
+    from transformers import ProcessorMixin
+
+    with explain_read_errors(f"the image processor in {folder}"):
+        return ProcessorMixin.get_processor_dict(folder)[0].get("chat_template")
 
 
 class ImageProcessor:
@@ -71,6 +80,11 @@ class ImageProcessor:
             self.folder, trust_remote_code=False, backend="torchvision", resample=PIL.Image.Resampling.NEAREST
         )
         return processor
+
+    def identity(self) -> object:
+        """Return a JSON value that changes whenever the processor's settings do, without loading the processor."""
+        paths = [path for name in SETTINGS_FILES if (path := self.folder / name).is_file()]
+        return self.image_token, {path.name: path.read_bytes().decode(errors="replace") for path in paths}
 
     @property
     def placeholder(self) -> str:

@@ -13,7 +13,10 @@ from megalign.data.location import MAX_ROW_CHARACTERS, BadRowError, Row, RowLoca
 
 DELIMITERS = ",;\t|"
 HEADER_SEARCH_LINES = 20
-OPTIONAL_FIELDS = {"system", "tools", "context", "history", "label", "preference", "score", "scores", "margin"}
+OPTIONAL_FIELDS = {
+    *("system", "tools", "context", "history", "images"),
+    *("label", "preference", "score", "scores", "margin"),
+}
 """The fields that hold neither a prompt nor an answer. A title line may begin with such a word."""
 QUOTING_SAMPLE_CHARACTERS = 2**20
 """How much of a tab-separated file is read ahead to decide whether its quotes are text."""

@@ -9,7 +9,8 @@ from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Any
 
-from megalign.data.location import Row, RowLocation, Rows, RowWithoutNulls, is_too_deep
+from megalign.data.images.image import media_type
+from megalign.data.location import Row, RowLocation, Rows, RowWithoutNulls, StoreImage, is_too_deep
 from megalign.data.readers.csv_rows import csv_rows
 from megalign.data.readers.json_rows import json_rows
 from megalign.errors import UserError, as_user_error, first_line
@@ -20,6 +21,9 @@ GZIP_SIGNATURE = b"\x1f\x8b"
 PARQUET_SIGNATURE = b"PAR1"
 UNSUPPORTED_SIGNATURES = {b"PK\x03\x04": "a zip archive or a spreadsheet", b"\x28\xb5\x2f\xfd": "compressed with zstd"}
 ARROW_BATCH_ROWS = 256
+BINARY_BATCH_ROWS = 8
+"""The batch size for a table with a binary column, whose values may be images of many megabytes."""
+PARQUET_BUFFER_BYTES = 2**20
 ARROW_JSON_TYPE = "arrow.json"
 
 
@@ -33,7 +37,7 @@ def reading_file(path: str) -> AbstractContextManager[None]:
     return as_user_error(f"read {path}", UnicodeError, EOFError, zlib.error)
 
 
-def read_rows(path: str, field_names: Collection[str]) -> Rows:
+def read_rows(path: str, field_names: Collection[str], store_image: StoreImage | None = None) -> Rows:
     """Yield each row of a file with its location. The lower-case `field_names` identify a CSV file's header."""
     with reading_file(path), Path(path).expanduser().open("rb") as stored:
         binary: Any = gzip.GzipFile(fileobj=stored) if stored.peek(2).startswith(GZIP_SIGNATURE) else stored
@@ -41,7 +45,7 @@ def read_rows(path: str, field_names: Collection[str]) -> Rows:
         if file_type := UNSUPPORTED_SIGNATURES.get(head[:4]):
             raise UserError(f"{path} is {file_type}; save it as JSON Lines, JSON, CSV or Parquet, plain or with gzip")
         if head.startswith(PARQUET_SIGNATURE):
-            yield from _parquet_rows(binary, path)
+            yield from _parquet_rows(binary, path, store_image)
             return
         # A bad byte becomes a surrogate, so that it is reported on its own line, not where its block began.
         file = io.TextIOWrapper(binary, json.detect_encoding(head), errors="surrogateescape")
@@ -51,26 +55,37 @@ def read_rows(path: str, field_names: Collection[str]) -> Rows:
             yield from csv_rows(file, path, field_names)
 
 
-def _parquet_rows(file: Any, path: str) -> Rows:
+def _parquet_rows(file: Any, path: str, store_image: StoreImage | None) -> Rows:
     import pyarrow
     from pyarrow.parquet import ParquetFile
 
     try:
-        yield from arrow_rows(ParquetFile(file).iter_batches(ARROW_BATCH_ROWS), path)
+        # Without a buffer, Arrow reads each column of a row group whole.
+        table = ParquetFile(file, buffer_size=PARQUET_BUFFER_BYTES, pre_buffer=False)
+        yield from arrow_rows(table.iter_batches(arrow_batch_rows(table.schema_arrow)), path, store_image)
     except pyarrow.ArrowException as error:
         raise UserError(f"cannot read {path}: {first_line(error)}") from error
 
 
-def arrow_rows(batches: Iterable[Any], path: str) -> Rows:
+def arrow_batch_rows(schema: Any) -> int:
+    """Return how many rows of a table to convert at a time."""
+    return BINARY_BATCH_ROWS if any("binary" in str(column.type) for column in schema) else ARROW_BATCH_ROWS
+
+
+def arrow_rows(batches: Iterable[Any], path: str, store_image: StoreImage | None = None) -> Rows:
     """Yield the rows of Arrow record batches as plain JSON values.
 
     Nulls are left out, because Arrow gives each object the keys of all the other objects in its column.
     """
+
+    def convert(value: object) -> Any:
+        return store_image(value) if store_image and isinstance(value, bytes) and media_type(value) else _as_text(value)
+
     for number, row in enumerate((row for batch in batches for row in _batch_rows(batch)), 1):
         location = RowLocation(path, number, "row")
         if is_too_deep(row):
             raise location.depth_error()
-        text = json.dumps(row, default=_as_text, ensure_ascii=False)
+        text = json.dumps(row, default=convert, ensure_ascii=False)
         location.check_size(len(text))
         kept = json.loads(text, object_pairs_hook=_without_nulls)
         if "null" in text:

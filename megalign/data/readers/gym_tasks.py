@@ -10,7 +10,7 @@ from typing import Any, Self
 
 import yaml
 
-from megalign.data.location import RowLocation, Rows
+from megalign.data.location import RowLocation, Rows, StoreImage
 from megalign.errors import UserError, closest_match, first_line
 
 PREFIX = "reasoning-gym:"
@@ -101,7 +101,7 @@ class GymSource:
     def identity(self) -> object:
         return self.name, self.split, VERSION
 
-    def rows(self, field_names: Collection[str]) -> Rows:
+    def rows(self, field_names: Collection[str], store_image: StoreImage | None = None) -> Rows:
         # A task seeds each item with `seed + index`, so neighbouring seeds would give nearly the same items.
         attempts = 4 * HELD_OUT_ONE_IN * self.size + MAX_MISSES
         task = create_task(self.task, self.options | {"seed": self.seed << 32, "size": attempts})

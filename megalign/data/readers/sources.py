@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any, Protocol
 from uuid import uuid4
 
-from megalign.data.location import RowLocation, Rows
-from megalign.data.readers.files import ARROW_BATCH_ROWS, SUFFIXES, arrow_rows, data_suffix, read_rows, reading_file
+from megalign.data.location import RowLocation, Rows, StoreImage
+from megalign.data.readers.files import SUFFIXES, arrow_batch_rows, arrow_rows, data_suffix, read_rows, reading_file
 from megalign.data.readers.gym_tasks import PREFIX, GymSource
 from megalign.errors import UserError, first_line
 
@@ -29,7 +29,8 @@ class RowSource(Protocol):
     def identity(self) -> object:
         """Return a JSON value that changes whenever the rows do. It is part of the cache key."""
 
-    def rows(self, field_names: Collection[str]) -> Rows: ...
+    def rows(self, field_names: Collection[str], store_image: StoreImage | None = None) -> Rows:
+        """Yield the rows. `store_image` gives the value that replaces each image in a binary column."""
 
 
 @dataclass(frozen=True)
@@ -41,9 +42,9 @@ class FileSource:
     def identity(self) -> object:
         return [(path, _file_digest(path)) for path in self.paths]
 
-    def rows(self, field_names: Collection[str]) -> Rows:
+    def rows(self, field_names: Collection[str], store_image: StoreImage | None = None) -> Rows:
         for path in self.paths:
-            yield from read_rows(path, field_names)
+            yield from read_rows(path, field_names, store_image)
 
 
 @dataclass(frozen=True)
@@ -56,8 +57,9 @@ class SplitSource:
     def identity(self) -> object:
         return self.name, self.dataset._fingerprint  # noqa: SLF001
 
-    def rows(self, field_names: Collection[str]) -> Rows:
-        return arrow_rows(self.dataset.with_format("arrow").iter(ARROW_BATCH_ROWS), self.name)
+    def rows(self, field_names: Collection[str], store_image: StoreImage | None = None) -> Rows:
+        batches = self.dataset.with_format("arrow").iter(arrow_batch_rows(self.dataset.data.schema))
+        return arrow_rows(batches, self.name, store_image)
 
 
 @dataclass(frozen=True)
@@ -69,7 +71,7 @@ class InlineSource:
     def identity(self) -> object:
         return self.items
 
-    def rows(self, field_names: Collection[str]) -> Rows:
+    def rows(self, field_names: Collection[str], store_image: StoreImage | None = None) -> Rows:
         for number, row in enumerate(self.items, 1):
             yield RowLocation(INLINE_PATH, number, "item"), {"prompt": row} if isinstance(row, str) else row
 
