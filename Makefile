@@ -2,7 +2,7 @@ BIN := .venv/bin
 # The tests of one file share their launches of ranks, so a file stays on one worker.
 PARALLEL := -n auto --maxprocesses 4 --dist loadfile
 
-.PHONY: setup demo docs test test-cuda test-full test-servers test-slurm lint benchmark benchmark-async benchmark-generation benchmark-episodes benchmark-gpu benchmark-growth benchmark-hybrid benchmark-judge benchmark-rows benchmark-tara benchmark-workers estimates families plans
+.PHONY: setup demo docs test test-cuda test-full test-servers test-slurm lint benchmark benchmark-async benchmark-generation benchmark-episodes benchmark-gpu benchmark-growth benchmark-hybrid benchmark-images benchmark-judge benchmark-rows benchmark-tara benchmark-workers estimates families plans
 
 setup: .venv/ready
 
@@ -67,6 +67,9 @@ benchmark-judge: setup
 
 benchmark-hybrid: setup
 	$(BIN)/python -m benchmarks.hybrid
+
+benchmark-images: setup
+	$(BIN)/python -m benchmarks.images
 
 benchmark-rows: setup
 	$(BIN)/python benchmarks/rows.py

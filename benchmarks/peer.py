@@ -7,8 +7,15 @@ from pathlib import Path
 
 import torch
 import trl
-from datasets import Dataset
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer, TrainerCallback
+from datasets import Dataset, Image, List
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoModelForSequenceClassification,
+    AutoProcessor,
+    AutoTokenizer,
+    TrainerCallback,
+)
 
 AS_MEGALIGN = {
     "lr_scheduler_type": "constant",
@@ -73,8 +80,21 @@ def grpo(model, config, replay: Replay, generates: bool, **rest):
     return Grpo(model, reward, trl.GRPOConfig(shuffle_dataset=False, **config), **rest)
 
 
-def main(method: str, model: str, rows: str, config: dict, answers: str = "", generates: bool = True) -> None:
+def main(
+    method: str,
+    model: str,
+    rows: str,
+    config: dict,
+    answers: str = "",
+    generates: bool = True,
+    image_side: int | None = None,
+) -> None:
     def load(kind=AutoModelForCausalLM):
+        if image_side:
+            loaded = AutoModelForImageTextToText.from_pretrained(model, dtype=torch.float32)
+            for tower in (loaded.model.vision_model, loaded.model.connector):
+                tower.requires_grad_(False)
+            return loaded
         return kind.from_pretrained(model, dtype=torch.float32)
 
     config = AS_MEGALIGN | config
@@ -84,6 +104,9 @@ def main(method: str, model: str, rows: str, config: dict, answers: str = "", ge
         "processing_class": AutoTokenizer.from_pretrained(model),
         "callbacks": [StepLog()],
     }
+    if image_side:
+        rest["train_dataset"] = rest["train_dataset"].cast_column("images", List(Image()))
+        rest["processing_class"] = AutoProcessor.from_pretrained(model, size={"longest_edge": image_side})
     if method == "sft":
         trainer = trl.SFTTrainer(load(), trl.SFTConfig(**IN_ORDER | config), **rest)
     elif method == "reward":

@@ -27,6 +27,9 @@ class Race:
     """Roughly the ratio to expect. The longer run gets the longer turns, so that both span one stretch of time."""
     programs: tuple[list[str], list[str]] = (["-m", "megalign"], ["-m", "benchmarks.peer"])
     """Python's arguments that start megalign and TRL."""
+    new_tokens: int = NEW_TOKENS
+    image_side: int | None = None
+    """If the rows have images, the longest side in pixels to which TRL's processor scales them."""
 
     def megalign(self, folder: Path, model: str, steps: int, turn: float, **more: Any) -> Contender:
         """`folder` holds rows.jsonl. Only a run without `more` settings leaves its answers for TRL."""
@@ -44,7 +47,7 @@ class Race:
         method = self.method
         if method == "grpo":
             method, settings["rewards"] = f"{HERE / 'recorded.py'}:Recorded", f"{HERE / 'recorded.py'}:letters"
-            settings |= {"rollout.samples": SAMPLES, "rollout.max_new_tokens": NEW_TOKENS}
+            settings |= {"rollout.samples": SAMPLES, "rollout.max_new_tokens": self.new_tokens}
         arguments = [f"{key}={value}" for key, value in (settings | self.ours | more).items()]
         environment = {"ANSWERS": str(output if more else folder)}
         return Contender("megalign", [*self.programs[0], "train", method, *arguments], output, turn, environment)
@@ -52,11 +55,11 @@ class Race:
     def trl(self, folder: Path, model: str, steps: int, turn: float, settings: dict[str, Any]) -> Contender:
         output, online = folder / f"trl-{len(list(folder.iterdir()))}", self.method == "grpo"
         config = {"output_dir": str(output), "max_steps": steps, "learning_rate": LR, "per_device_train_batch_size": 1}
-        config |= settings | ({"num_generations": SAMPLES, "max_completion_length": NEW_TOKENS} if online else {})
+        config |= settings | ({"num_generations": SAMPLES, "max_completion_length": self.new_tokens} if online else {})
         rows = self.batch * (SAMPLES if online else 1)
         config["gradient_accumulation_steps"] = rows // config["per_device_train_batch_size"]
         given = {"method": self.method, "model": model, "rows": str(folder / "rows.jsonl"), "config": config}
-        given |= {"answers": str(folder), "generates": self.generates}
+        given |= {"answers": str(folder), "generates": self.generates, "image_side": self.image_side}
         # megalign's command asks for huge pages, so the peer gets them too.
         return Contender("TRL", [*self.programs[1], json.dumps(given)], output, turn, {"THP_MEM_ALLOC_ENABLE": "1"})
 

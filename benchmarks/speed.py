@@ -85,7 +85,7 @@ def against_trl(race: Race, folder: Path, model: str, steps: int, with_unshared:
     ]
     if with_unshared:
         contenders.append(race.megalign(folder, model, steps, TURN * max(1, 0.75 * race.lead), **UNSHARED))
-    if race.method == "sft":
+    if race.method == "sft" and not race.image_side:
         contenders.append(race.megalign(folder, model, steps, TURN, **{"kernels.onednn": False}))
         for kernel in ("default", "oneDNN"):
             output = folder / kernel

@@ -87,7 +87,9 @@ def save_tiny_vision(folder, family, seed=0):
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             is_tower_norm = "vis" in name and "norm" in name and name.endswith("weight")
-            parameter.normal_(1.0 if is_tower_norm else mean_of(family, name.replace("norm.bias", "")), 0.1)
+            # Gemma's other norms multiply by 1 + weight.
+            mean = 0.0 if family == "gemma3" else mean_of(family, name.replace("norm.bias", ""))
+            parameter.normal_(1.0 if is_tower_norm else mean, 0.1)
     # Qwen's models are published with their experts stacked, as they are in a loaded model.
     model.save_pretrained(folder, save_original_format="moe" not in family)
     if family == "qwen3_vl_moe":

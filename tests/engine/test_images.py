@@ -116,6 +116,13 @@ def assert_gradients(found, wanted, case):
             assert distance(gradient, wanted[name]) < 1e-4, (case, name)
 
 
+def assert_steps(steps, folder):
+    for (loss, gradients, norm), wanted in zip(steps, expected_steps(folder), strict=True):
+        assert gradients.keys() == wanted[1].keys()
+        assert_gradients(gradients, wanted[1], folder.name)
+        assert (loss, norm) == pytest.approx((wanted[0], wanted[2]), rel=1e-4)
+
+
 @pytest.mark.parametrize(
     ("layout", "families", "options"),
     [
@@ -136,11 +143,8 @@ def test_losses_and_gradients_equal_those_of_transformers(tiny_vision, layout, f
     folders = [tiny_vision(family) for family in families]
     cases = [(folder, groups_of(folder), options | {"vision": Vision(train="all")}) for folder in folders]
     for results in on_ranks(layout, train_each, layout, cases):
-        for family, folder, steps in zip(families, folders, results, strict=True):
-            for (loss, gradients, norm), wanted in zip(steps, expected_steps(folder), strict=True):
-                assert gradients.keys() == wanted[1].keys()
-                assert_gradients(gradients, wanted[1], family)
-                assert (loss, norm) == pytest.approx((wanted[0], wanted[2]), rel=1e-4)
+        for folder, steps in zip(folders, results, strict=True):
+            assert_steps(steps, folder)
 
 
 def count_images(layout, folder, groups):

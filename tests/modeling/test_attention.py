@@ -15,7 +15,8 @@ from megalign.engine.tree import build_tree
 from megalign.modeling.attention import flex, kernels
 from megalign.modeling.attention.kernels import CpuFlashKernel, TiledKernel
 from megalign.modeling.attention.segmented import ScoreParams, SegmentIndices, TreeAttention
-from megalign.modeling.context_parallel import partition_tokens
+from megalign.modeling.context_parallel import local_segments, partition_tokens
+from megalign.modeling.segments import split_at_bidirectional
 from megalign.platform.device import CUDA, device
 from tests import strategies
 
@@ -76,6 +77,32 @@ def test_the_cpus_flash_attention_matches_sdpa(window, share, dtype, tolerance, 
     monkeypatch.setattr(kernels, "CPU_TILE", tile)
     tree = prompt_with_answers(prompt, share=share)
     assert_matches_sdpa(CpuFlashKernel(), tree, window, torch.empty(0, dtype=dtype), tolerance)
+
+
+@pytest.mark.parametrize("window", [None, 20])
+@pytest.mark.parametrize("kernel", [TiledKernel()] if CUDA else [TiledKernel(), CpuFlashKernel()])
+def test_the_tokens_of_an_image_see_each_other_across_tiles_and_ranks(kernel, window, monkeypatch):
+    for name, value in {"CHUNK_ELEMENTS": 1, "MIN_TILE": 4, "CPU_TILE": 4}.items():
+        monkeypatch.setattr(kernels, name, value)
+    tree = prompt_with_answers(prompt=62, answers=(1, 40, 5))
+    runs, length = [range(3, 40), range(40, 50), range(63, 90)], len(tree.tokens)
+    visible = torch.zeros(length, length, dtype=torch.bool)
+    for segment in tree.segments:
+        for depth in range(segment.shared, len(segment.path)):
+            visible[query := segment.path[depth], segment.path[: depth + 1][-(window or 0) :]] = True
+            visible[query, query : next((run.stop for run in runs if query in run), query)] = True
+    q, k, v = tensors = inputs(tree)
+    heads_first = (each.transpose(0, 1) for each in tensors)
+    expected = F.scaled_dot_product_attention(*heads_first, visible, scale=SCALE, enable_gqa=True).transpose(0, 1)
+    by_rank, parts = partition_tokens(tree.segments, 2), []
+    for rank, own in enumerate(by_rank):
+        segments = local_segments(split_at_bidirectional(tree.segments, runs), by_rank, rank)
+        local = (each.to(device()) for each in (q[own], k[by_rank.ravel()], v[by_rank.ravel()]))
+        indices = list(map(SegmentIndices.of, segments))
+        parts.append(TreeAttention.apply(*local, None, kernel, indices, ScoreParams(SCALE, window), None).cpu())
+    grad = torch.randn_like(expected)
+    results = [(out, *torch.autograd.grad(out, tensors, grad)) for out in (torch.cat(parts), expected[by_rank.ravel()])]
+    torch.testing.assert_close(*results, atol=1e-5, rtol=1e-5)
 
 
 @given(strategies.groups, st.sampled_from([1, 2, 3]), st.sampled_from([None, 1, 5]))
