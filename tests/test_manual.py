@@ -9,7 +9,7 @@ from megalign.config.run import RunConfig
 from megalign.recipes import RECIPES
 from megalign.serving.settings import Serve, ServedCritic
 from megalign.settings import Settings
-from scripts import settings_page
+from scripts import figures, settings_page
 
 ROOT = Path(__file__).parents[1]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
@@ -42,6 +42,26 @@ def test_a_field_becomes_a_row_and_one_without_a_description_is_refused():
     assert row == r"| `own.rate` | `1e-6` | Either a \| b, see [the cache](data.md#the-cache). |"
     with pytest.raises(ValueError, match=r"own\.size has no description"):
         settings_page.Tables().table("own", Undocumented)
+
+
+def test_the_charts_show_the_current_figures(tmp_path):
+    def labels(chart):
+        return re.findall(r">([^<]+)</text>", chart.read_text(encoding="utf-8"))
+
+    figures.draw(tmp_path)
+    assert "TRL = 1x" in labels(tmp_path / "benchmark.svg")
+    for chart in tmp_path.iterdir():
+        assert labels(figures.FOLDER / chart.name) == labels(chart), "run `make docs`"
+
+
+def test_the_benchmark_chart_reads_the_ratios_and_not_the_seconds_or_the_ranges():
+    table = """
+| | megalign | TRL | speed | with sharing off | peak memory |
+|---|---|---|---|---|---|
+| DPO, `pairs` | 2.0 (1.9-2.1) | 5.0 | **2.50x** (2.40-2.60) | 1.20x | 3.0 / 4.0 GB = 0.75 |
+
+| another | table |"""
+    assert figures.read_benchmark(table) == [("DPO, pairs", 2.5, 0.75)]
 
 
 def prose(page):
