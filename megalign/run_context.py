@@ -1,8 +1,12 @@
 """What a long call, such as a rollout, needs from the run that it works for."""
 
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 from megalign.platform import ranks
+
+if TYPE_CHECKING:
+    from megalign.data.images.image import Image
 
 
 class RunContext:
@@ -26,3 +30,6 @@ class RunContext:
 
     def save_rollout(self, step: int, lines: Iterable[str]) -> None:
         """Store a step's answers, given as lines of JSON. Every rank calls it."""
+
+    def save_thumbnails(self, images: Iterable["Image"]) -> None:
+        """Store a small copy of each image of a step's answers, for the report. Every rank calls it."""

@@ -1,12 +1,16 @@
 """Environments and agents of a user's own. What each one does depends on its row."""
 
 import asyncio
+import base64
+import io
 import json
 import os
 import re
 import subprocess
 import time
 from pathlib import Path
+
+import PIL.Image
 
 from megalign import Environment, StepResult
 
@@ -163,3 +167,58 @@ async def rewriting_agent(base_url, api_key, row):
     with Path(row["log"]).open("a") as file:
         print(json.dumps({"reward": reward, "chats": [chat for chat, _ in calls]}), file=file)
     return reward
+
+
+def screenshot(turn):
+    return PIL.Image.new("RGB", (16 + 8 * turn, 16), (60 * turn, 90, 200))
+
+
+def as_png(picture):
+    picture.save(file := io.BytesIO(), "PNG")
+    return file.getvalue()
+
+
+def data_url(picture):
+    return f"data:image/png;base64,{base64.b64encode(as_png(picture)).decode()}"
+
+
+class Screen(Environment):
+    """Opens with the row's prompt, and then shows a screenshot in each of the forms that the row lists."""
+
+    def reset(self, row):
+        self.row, self.turn = row, 0
+        return row["prompt"] if isinstance(row.get("prompt"), list) else [user(row.get("prompt", "Begin"))]
+
+    def step(self, message):
+        self.turn += 1
+        if self.turn > len(self.row["forms"]):
+            return StepResult(reward=len(message["content"]), done=True)
+        image = getattr(self, self.row["forms"][self.turn - 1])(screenshot(self.turn))
+        return StepResult([user([{"type": "image", "image": image}, {"type": "text", "text": "Next?"}])])
+
+    pillow, encoded, url = map(staticmethod, (lambda picture: picture, as_png, data_url))
+
+    def path(self, picture):
+        picture.save(self.row["file"])
+        return self.row["file"]
+
+    def own(self, picture):
+        return self.row["image"]
+
+    def edited(self, picture):
+        self.row["image"].putpixel((0, 0), (1, 2, 3))
+        return self.row["image"]
+
+    def damaged(self, picture):
+        return as_png(picture)[:60]
+
+
+def looking_agent(base_url, api_key, row):
+    """Asks about the row's image, and then about a screenshot in its place."""
+    import openai
+
+    with openai.OpenAI(base_url=base_url, api_key=api_key) as client:
+        for url in (row["image"], data_url(screenshot(1).resize((24, 16)))):
+            content = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": "Which?"}]
+            client.chat.completions.create(model="policy", messages=[user(content)])
+    return 1

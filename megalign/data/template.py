@@ -12,7 +12,7 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 
 from megalign.data.fields import Message, content_parts, structured
-from megalign.data.images.parts import chat_images, image_parts
+from megalign.data.images.parts import chat_images, image_parts, map_chat_images
 from megalign.data.images.processor import ImageProcessor
 from megalign.data.markers import ESCAPE, any_of
 from megalign.errors import UserError
@@ -189,7 +189,7 @@ class ChatTemplate:
         placeholder, images = processor.placeholder, chat_images(chat)
         source = None if self.is_replaced else processor.hf.chat_template
         # A template must not see where an image is stored, since some print whatever they are given.
-        bare = [_with_bare_image_parts(message) for message in chat]
+        bare = map_chat_images(chat, lambda _: {"type": "image"})
         first, *others = self._apply(bare, tools, generation_prompt, source).split(placeholder)
         if len(others) != len(images):
             raise ValueError(
@@ -278,12 +278,6 @@ class ChatTemplate:
         # A template that prints an object, or writes JSON in ASCII, spells the escape character out.
         spelt = ascii(ESCAPE)[1:-1]
         return text.replace(spelt, ESCAPE) if spelt in text and _has_escape([chat, tools, variables]) else str(text)
-
-
-def _with_bare_image_parts(message: Message) -> Message:
-    if isinstance(content := message["content"], str):
-        return message
-    return message | {"content": [{"type": "image"} if part["type"] == "image" else part for part in content]}
 
 
 def _has_escape(value: Any) -> bool:

@@ -8,6 +8,8 @@ from dataclasses import dataclass, replace
 from itertools import count
 from typing import Any, Literal, Self
 
+from megalign.data.images.image import Image
+from megalign.data.images.parts import without_image_data
 from megalign.data.prompts import Prompt
 from megalign.data.sample import Group, Sample
 from megalign.rewards.scoring import Score
@@ -155,6 +157,7 @@ class Rollout:
             }
             optional = {
                 "data_source": answer.prompt.data_source,
+                "images": [span.image.digest.hex() for span in answer.prompt.images] or None,
                 "acc": score and score.acc,
                 "metrics": (score and score.metrics | score.texts) or None,
                 "versions": answer.trajectory.versions,
@@ -163,6 +166,12 @@ class Rollout:
             if answer.response.reasoning:
                 record |= {"reasoning": answer.response.reasoning, "final_answer": answer.response.final_answer}
             yield record | self._episode_record(answer.trajectory)
+
+    def images(self) -> set[Image]:
+        """Return the images that the `records` name by their hashes."""
+        answers = self._all_answers()
+        in_prompts = {span.image for answer in answers for span in answer.prompt.images}
+        return in_prompts.union(*(answer.trajectory.images() for answer in answers))
 
     def json_lines(self, trained: Iterable[Sample] = ()) -> Iterator[str]:
         """Yield the `records` as lines of `rollouts/step_N.jsonl`."""
@@ -183,7 +192,10 @@ class Rollout:
             tokens, mask = trajectory.appended()
             observations = [[message["content"] for message in call.messages] for call in trajectory.calls[1:]]
             record |= {"tokens": tokens, "mask": list(map(int, mask)), "observations": observations}
-        return record | {"turns": list(trajectory.turn_records()), "last_messages": list(trajectory.last_messages)}
+        return record | {
+            "turns": list(trajectory.turn_records()),
+            "last_messages": without_image_data(trajectory.last_messages),
+        }
 
     def _reward_sums(self, groups: list[list[Score]]) -> dict[str, float]:
         """Return the sums and counts of each reward, of `acc`, of the rewards' other keys and of `mixed_groups`."""

@@ -83,6 +83,7 @@ class Sampler:
     def save(self, rollout: Rollout, step: int, trained: Sequence[Sample] = ()) -> None:
         """Write a step's answers if that is due, with the advantages of its `trained` samples."""
         if self.settings.save_every and step % self.settings.save_every == 0:
+            self.context.save_thumbnails(rollout.images())
             self.context.save_rollout(step, rollout.json_lines(trained))
 
     def evaluate(self, rows: Sequence[Group], name: str, start: int) -> Rollout:

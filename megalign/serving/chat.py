@@ -15,7 +15,6 @@ from megalign.generation.generator import Request, Submit
 from megalign.generation.settings import Sampling
 from megalign.rollout.agents.api import ChatRequest, ChatResult, ContextExceeded
 from megalign.rollout.agents.endpoint import ChatEndpoint
-from megalign.tools.parsing.messages import MessageParser
 
 
 @contextmanager
@@ -33,7 +32,7 @@ def serve_chat(
 
     `context` is the maximum number of tokens in a call, prompt included. No other thread may use `encoder`'s tokenizer.
     """
-    endpoint = ChatEndpoint(model_name, MessageParser(encoder), host, port)
+    endpoint = ChatEndpoint(model_name, encoder, host, port)
     endpoint.other_routes += other_routes
     handler = partial(_answer, encoder.limited_to(context), context, submit)
     with ExitStack() as stack:
@@ -48,10 +47,11 @@ def serve_chat(
 
 
 async def _answer(encoder: ChatEncoder, context: int, submit: Submit, request: ChatRequest) -> ChatResult:
-    prompt = encoder.with_variables(request.template_kwargs).encode_prompt(request.messages, request.tools)
-    if (room := context - len(prompt)) <= 0:
+    prompt = encoder.with_variables(request.template_kwargs).encode_prompt_with_images(request.messages, request.tools)
+    if (room := context - len(prompt.tokens)) <= 0:
         raise ContextExceeded(f"This model's maximum context length is {context} tokens, and the messages fill it.")
     limit = min(request.max_tokens or room, room)
     sampling = Sampling(samples=request.n, max_new_tokens=limit, stop=request.stop, **request.sampling)
     seed = secrets.randbits(63) if request.seed is None else request.seed % 2**63
-    return ChatResult(prompt, await asyncio.wrap_future(submit(Request(prompt, sampling, (seed,)))))
+    answers = submit(Request(prompt.tokens, sampling, (seed,), images=prompt.images))
+    return ChatResult(prompt.tokens, await asyncio.wrap_future(answers))

@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterable
 from signal import Signals
 
+from megalign.data.images.image import Image
 from megalign.monitoring.console import ProgressDisplay
 from megalign.platform import ranks, signals, stall
 from megalign.run_context import RunContext
@@ -41,6 +42,9 @@ class TrainingContext(RunContext):
 
     def save_rollout(self, step: int, lines: Iterable[str]) -> None:
         self.folder.save_rollout(step, lines)
+
+    def save_thumbnails(self, images: Iterable[Image]) -> None:
+        self.folder.save_thumbnails(images)
 
     def check_stop(self) -> None:
         """Check inside a step, whose work so far would be lost.

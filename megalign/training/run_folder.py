@@ -14,6 +14,8 @@ import yaml
 
 from megalign.config.loading import dump_run, load_stored
 from megalign.config.run import RunConfig
+from megalign.data.images.image import Image
+from megalign.data.images.thumbnails import save_thumbnails
 from megalign.errors import UserError, as_user_error
 from megalign.platform import ranks
 from megalign.platform.disk import flush, lexists, unused_path, write_atomically
@@ -109,6 +111,15 @@ class RunFolder:
             with self.writing():
                 self.rollouts.mkdir(exist_ok=True)
                 write_atomically(self.rollouts / f"step_{step}.jsonl", "".join(lines).encode())
+
+        ranks.on_rank_0(write)
+
+    def save_thumbnails(self, images: Iterable[Image]) -> None:
+        """Write a small copy of each new image from rank 0. Every rank must call this."""
+
+        def write() -> None:
+            with self.writing():
+                save_thumbnails(self.path, images)
 
         ranks.on_rank_0(write)
 

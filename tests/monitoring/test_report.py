@@ -64,7 +64,7 @@ class Parser(HTMLParser):
 
     def handle_starttag(self, tag, attributes):
         self.open[-1].children.append(element := Element(tag, dict(attributes)))
-        if tag != "meta":
+        if tag not in ("meta", "img"):
             self.open.append(element)
 
     def handle_endtag(self, tag):

@@ -16,7 +16,6 @@ from megalign.errors import UserError
 from megalign.rollout.agents.api import ChatResult
 from megalign.rollout.agents.endpoint import MAX_REQUEST_BYTES, ChatEndpoint
 from megalign.serving.chat import serve_chat
-from megalign.tools.parsing.messages import MessageParser
 from tests.models import tiny_tokenizer
 from tests.templates import template_tokenizer
 from tests.tools import test_parsing as families
@@ -192,7 +191,8 @@ def test_markers_in_messages_and_arguments_stay_text_and_a_developer_message_is_
         ({"messages": None}, 400, "missing_required_parameter", "messages"),
         ({"messages": []}, 400, "invalid_value", "messages"),
         ({"messages": [QUESTION, {"role": "oracle", "content": "?"}]}, 400, "invalid_value", "messages[1]"),
-        ({"messages": [QUESTION | {"content": [{"type": "image_url"}]}]}, 400, "invalid_value", "messages[0]"),
+        ({"messages": [QUESTION | {"content": [{"type": "video_url"}]}]}, 400, "invalid_value", "messages[0]"),
+        ({"messages": [QUESTION | {"content": [{"type": "image_url"}]}]}, 400, "invalid_image", "messages"),
         ({"tools": [{"type": "web_search"}]}, 400, "invalid_value", "tools[0]"),
         ({"functions": [TOOLS[0]["function"]]}, 400, "unsupported_parameter", "functions"),
         ({"max_tokens": 0}, 400, "invalid_value", "max_tokens"),
@@ -258,7 +258,7 @@ def with_endpoint(test):
         return ChatResult([0], [Completion(tokens, [0.0] * len(tokens), "length")])
 
     async def run():
-        async with asyncio.timeout(120), ChatEndpoint("tiny", MessageParser(ChatEncoder(tokenizer, {}))) as endpoint:
+        async with asyncio.timeout(120), ChatEndpoint("tiny", ChatEncoder(tokenizer, {})) as endpoint:
 
             async def ask(key, text):
                 # Plain HTTP needs no certificates, which each client would take a while to load.

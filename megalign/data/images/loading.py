@@ -19,7 +19,7 @@ import PIL.Image
 
 from megalign.data.fields import IMAGE_SOURCE_KEYS, Message, plain_keys
 from megalign.data.images.image import FileRange, Image, content_digest
-from megalign.data.images.parts import Part, image_part, image_parts, is_image_part, part_source, source_part
+from megalign.data.images.parts import Part, image_part, is_image_part, map_chat_images, part_source, source_part
 from megalign.data.settings import Data
 from megalign.errors import UserError, error_reason, first_line
 
@@ -31,6 +31,7 @@ MAX_FILE_BYTES = 2**28
 MAX_DOWNLOAD_BYTES = 2**26
 DOWNLOAD_SECONDS = 30.0
 CACHED_IMAGES = 1024
+CACHED_SIZES = 2**16
 DATA_URL = re.compile(r"data:([^,]{0,200}),", re.IGNORECASE)
 BARE_BASE64 = re.compile(r"(iVBORw0KGgo|/9j/|UklGR|R0lGOD)[\w+/=\s]{40,}\Z")
 """A PNG, JPEG, WebP or GIF file in base64, without the start of a data URL."""
@@ -76,7 +77,7 @@ def image_source(value: Any) -> Any:
     """Return the path, URL or bytes within any objects around them, such as `{"image_url": {"url": ...}}`."""
     while isinstance(value, dict) and not is_image_part(value):
         fields = plain_keys(value)
-        key = next((key for key in IMAGE_SOURCE_KEYS if fields.get(key, "") != ""), None)
+        key = next((key for key in IMAGE_SOURCE_KEYS if not isinstance(each := fields.get(key, ""), str) or each), None)
         if key is None:
             return value
         value = fields[key]
@@ -124,6 +125,7 @@ class ImageLoader:
         `embedded_only` is for requests from the network, which must not make us read a file or fetch a URL.
         """
         self.settings, self.files, self.embedded_only = settings, files, embedded_only
+        self._sizes: dict[bytes, tuple[int, int]] = {}
         self._load_range = lru_cache(CACHED_IMAGES)(self._open_range)
         # Only the parts that point into files are small enough to keep.
         self._load_url = lru_cache(CACHED_IMAGES if files else 0)(lambda url: self._load_bytes(self._download(url)))
@@ -131,18 +133,15 @@ class ImageLoader:
 
     def load_chat(self, chat: list[Message], folder: Path = Path()) -> list[Message]:
         """Return messages that `as_messages` has read, with each of their images loaded."""
-        return [
-            message | {"content": [self._load_part(part, folder) for part in message["content"]]}
-            if image_parts([message])
-            else message
-            for message in chat
-        ]
+        return map_chat_images(chat, lambda part: self.load(part, folder))
 
     def load(self, value: Any, folder: Path = Path()) -> Part:
         """Return the part for an image in any of the accepted forms. A relative path starts from `folder`."""
         source = image_source(value)
         if is_image_part(source) and "url" in source:
             source = source["url"]
+        if isinstance(source, dict) and source.keys().isdisjoint(IMAGE_SOURCE_KEYS):
+            raise ValueError(f"there is no path, URL or data in the image {short_name(source)}")
         if isinstance(source, PIL.Image.Image):
             return image_part(self._open(source))
         if (content := embedded_bytes(source)) is not None:
@@ -155,7 +154,7 @@ class ImageLoader:
             except (KeyError, TypeError):
                 pass
         if not isinstance(source, str | os.PathLike):
-            raise ValueError(f"an image must be a path, a URL or bytes, not {short_name(source)}")
+            raise ValueError(f"an image must be a path, a URL, bytes or a Pillow image, not {short_name(source)}")
         if WEB_URL.match(str(source)):
             return self._load_url(str(source))
         return self._load_file(self.path_of(source, folder))
@@ -176,17 +175,16 @@ class ImageLoader:
         # `Path.expanduser` raises for a name such as ~old.png.
         return (folder / os.path.expanduser(name)).absolute()  # noqa: PTH111
 
-    def _load_part(self, part: Part, folder: Path) -> Part:
-        if part["type"] != "image":
-            return part
-        if part.keys().isdisjoint(IMAGE_SOURCE_KEYS):
-            raise ValueError("a message has an image part with no image")
-        return self.load(part, folder)
-
     def _load_bytes(self, content: bytes) -> Part:
         if self.files:
             return self._load_range(part_source(self.files.add(content)))
-        return image_part(self._open(content))
+        # An agent sends all its earlier images again with every request.
+        digest = content_digest(content)
+        if (size := self._sizes.get(digest)) is None:
+            if len(self._sizes) >= CACHED_SIZES:
+                self._sizes.clear()
+            size = self._sizes[digest] = self._open(content).size
+        return image_part(Image(digest, size, self.settings.max_image_tokens, content))
 
     def _open_range(self, place: bytes | FileRange) -> Part:
         assert isinstance(place, FileRange)

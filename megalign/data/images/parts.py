@@ -15,8 +15,9 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from megalign.data.fields import Message
+from megalign.data.fields import Message, plain_keys
 from megalign.data.images.image import FileRange, Image, media_type
+from megalign.data.location import Row
 
 Part = dict[str, Any]
 DIGEST_KEY = "blake2b"
@@ -44,10 +45,10 @@ def part_source(part: Part) -> bytes | FileRange:
 
 
 def part_image(part: Part) -> Image:
-    """Return the image that `image_part` was given, without reading any file."""
+    """Return the image that a part stands for, without reading any file."""
     if DIGEST_KEY not in part:
         raise ValueError("a message has an image part with no image")
-    width, height = part["size"]
+    width, height = part.get("size", (0, 0))
     return Image(bytes.fromhex(part[DIGEST_KEY]), (width, height), part.get("max_tokens"), part_source(part))
 
 
@@ -80,13 +81,29 @@ def map_images(value: Any, convert: Callable[[Part], Any]) -> Any:
     return [map_images(each, convert) for each in value] if isinstance(value, list) else value
 
 
-def with_data_urls(chat: list[Message]) -> list[Message]:
-    """Return a chat in OpenAI's form, for a server that cannot read our files. Each image is an upright RGB PNG."""
+def map_chat_images(chat: Iterable[Message], convert: Callable[[Part], Any]) -> list[Message]:
+    """Return a chat with `convert(part)` in place of each image part. A tool call's arguments stay as they are."""
+    return [
+        message | {"content": [convert(part) if part["type"] == "image" else part for part in message["content"]]}
+        if image_parts([message])
+        else message
+        for message in chat
+    ]
+
+
+def without_image_data(chat: Iterable[Message]) -> list[Message]:
+    """Return a chat to be saved, in which each image has only its hash, its size, and the path of a file of its own."""
 
     def convert(part: Part) -> Part:
-        return {"type": "image_url", "image_url": {"url": data_url(part_image(part).png())}}
+        keys = ("type", DIGEST_KEY, "size") if "length" in part else ("type", DIGEST_KEY, "size", "path")
+        return {key: part[key] for key in keys if key in part}
 
-    return list(map_images(chat, convert))
+    return map_chat_images(chat, convert)
+
+
+def with_data_urls(chat: list[Message]) -> list[Message]:
+    """Return a chat in OpenAI's form, for a server that cannot read our files. Each image is an upright RGB PNG."""
+    return map_chat_images(chat, lambda part: _openai_part(data_url(part_image(part).png())))
 
 
 def with_pillow_images(value: Any) -> Any:
@@ -94,16 +111,34 @@ def with_pillow_images(value: Any) -> Any:
 
     An image in a column becomes a Pillow image, and one in a message becomes `{"type": "image", "image": IMAGE}`.
     """
+    return for_user_code(value, lambda part: part_image(part).decode())
 
-    def decode(part: Part) -> Any:
-        return Image(bytes.fromhex(part[DIGEST_KEY]), (0, 0), None, part_source(part)).decode()
 
+def with_image_urls(row: Row) -> Any:
+    """Return a row for an OpenAI client. An image becomes a data URL, which in a message is an `image_url` part."""
+    return for_user_code(row, lambda part: data_url(part_image(part).read()), _openai_part)
+
+
+def for_user_code(
+    value: Any,
+    convert: Callable[[Part], Any],
+    as_part: Callable[[Any], Part] = lambda image: {"type": "image", "image": image},
+) -> Any:
+    """Return a JSON value with `convert(part)` in place of each image, which in a message `as_part` then wraps."""
     if is_image_part(value):
-        return decode(value)
+        return convert(value)
     if isinstance(value, list):
-        return [with_pillow_images(each) for each in value]
+        return [for_user_code(each, convert, as_part) for each in value]
     if not isinstance(value, dict):
         return value
-    if value.keys() & {"role", "from"}:
-        return map_images(value, lambda part: {"type": "image", "image": decode(part)})
-    return {key: with_pillow_images(each) for key, each in value.items()}
+    if (fields := plain_keys(value)).keys() & {"role", "from"}:
+        content = fields.get("content", fields.get("value"))
+        return {
+            key: map_images(each, lambda part: as_part(convert(part))) if each is content else each
+            for key, each in value.items()
+        }
+    return {key: for_user_code(each, convert, as_part) for key, each in value.items()}
+
+
+def _openai_part(url: str) -> Part:
+    return {"type": "image_url", "image_url": {"url": url}}

@@ -26,7 +26,7 @@ from megalign.data.images.loading import (
     looks_like_image,
     short_name,
 )
-from megalign.data.images.parts import Part, image_parts, is_image_part
+from megalign.data.images.parts import Part, image_parts, is_image_part, map_chat_images
 from megalign.data.location import Row, RowLocation, RowWithoutNulls
 from megalign.data.settings import Data
 
@@ -110,14 +110,13 @@ class RowImages:
                 f"but its messages have {_counted(places, 'placeholder')}"
             )
         remaining = iter(values)
+        return map_chat_images(chat, lambda part: part if is_image_part(part) else next(remaining))
 
-        def filled(part: Part) -> Part:
-            return next(remaining) if part["type"] == "image" and not is_image_part(part) else part
-
-        return [
-            message | {"content": list(map(filled, message["content"]))} if image_parts([message]) else message
-            for message in chat
-        ]
+    def has_places(self, chat: list[Message], row: Row) -> bool:
+        """Return whether a chat has a placeholder that an image of the row's column must fill."""
+        if self.column(row):
+            chat = [_with_placeholders_as_parts(message) for message in chat]
+        return not all(map(is_image_part, image_parts(chat)))
 
     def _column_name(self, row: Row) -> str | None:
         if "images" in self.settings.columns:
@@ -178,7 +177,7 @@ def _with_placeholders_as_parts(message: Message) -> Message:
         parts += content_parts(first)
         for text in others:
             parts += [{"type": "image"}, *content_parts(text)]
-    return message | {"content": parts} if len(image_parts([{"content": parts}])) else message
+    return message | {"content": parts}
 
 
 def _map_field(value: Any, keys: list[str], convert: Callable[[Any], Any]) -> Any:

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
+from megalign.data.fields import content_text
+from megalign.data.images.parts import DIGEST_KEY, image_parts
 from megalign.monitoring.report.json_lines import finite_or_none
 
 MESSAGES_SHOWN = 40
@@ -22,6 +24,8 @@ class SavedMessage:
     """The number of the turn, from 1, if the model has sampled this message."""
     reward: float | None = None
     cut_off: bool = False
+    images: tuple[str, ...] = ()
+    """The hash of each image in the message."""
 
 
 @dataclass(frozen=True)
@@ -61,5 +65,8 @@ def _entries(turns: list[dict[str, Any]]) -> Iterator[SavedMessage | str]:
 def _parse_message(message: dict[str, Any]) -> SavedMessage:
     functions = [call.get("function", call) for call in message.get("tool_calls") or ()]
     calls = tuple(f"{each['name']}({json.dumps(each.get('arguments', {}), ensure_ascii=False)})" for each in functions)
-    content, reasoning = (str(message.get(key) or "") for key in ("content", "reasoning_content"))
-    return SavedMessage(str(message["role"]), content, reasoning, calls)
+    images = tuple(str(part.get(DIGEST_KEY)) for part in image_parts([message]))
+    content = content_text(message["content"]) if images else str(message.get("content") or "")
+    return SavedMessage(
+        str(message["role"]), content, str(message.get("reasoning_content") or ""), calls, images=images
+    )

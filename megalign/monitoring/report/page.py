@@ -14,6 +14,7 @@ from megalign.monitoring.report import chart
 from megalign.monitoring.report.chart import Chart, build_chart, format_number
 from megalign.monitoring.report.history import Curve, History, read_history
 from megalign.monitoring.report.json_lines import reporting_read_errors
+from megalign.monitoring.report.pictures import Pictures
 from megalign.monitoring.report.rollouts import BestAndWorst, SavedGroup, read_best_and_worst, read_groups
 from megalign.monitoring.report.stored_settings import read_settings, without_logins
 from megalign.platform.disk import write_atomically
@@ -68,7 +69,7 @@ def write_report(runs: Sequence[Path], page: Path) -> None:
     """Write a report on the run folders `runs` to the HTML file `page`."""
     if page.suffix.lower() not in (".html", ".htm"):
         raise UserError(f"{page}: give a file whose name ends in .html")
-    content = _render([_read_run(folder, name) for name, folder in _name_runs(runs).items()])
+    content = _render([_read_run(folder, name) for name, folder in _name_runs(runs).items()], Pictures(runs))
     try:
         page.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(page, content.encode(errors="replace"))
@@ -98,7 +99,7 @@ def _read_run(folder: Path, name: str) -> StoredRun:
         return StoredRun(name, is_evaluation or (folder / "model").is_dir(), settings, history, rollouts, groups)
 
 
-def _render(runs: Sequence[StoredRun]) -> str:
+def _render(runs: Sequence[StoredRun], pictures: Pictures) -> str:
     environment = Environment(
         loader=PackageLoader("megalign.monitoring.report", ""),
         autoescape=True,
@@ -106,7 +107,12 @@ def _render(runs: Sequence[StoredRun]) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"number": format_number, "duration": _duration, "excerpt": _excerpt}
+    environment.filters |= {
+        "number": format_number,
+        "duration": _duration,
+        "excerpt": _excerpt,
+        "pictures": pictures.html,
+    }
     environment.tests["of_one_source"] = is_of_one_source
     keys = {key: None for run in runs for key in run.settings}
     settings = {key: [run.settings.get(key) for run in runs] for key in keys}

@@ -37,6 +37,8 @@ class SavedAnswer:
     advantage: float | None = None
     acc: float | None = None
     episode: SavedEpisode | None = None
+    images: tuple[str, ...] = ()
+    """The hash of each image in the prompt."""
 
 
 @dataclass(frozen=True)
@@ -140,10 +142,10 @@ def _select(title: str, files: Sequence[tuple[str, Path]]) -> BestAndWorst:
 
 def _first_of_each_prompt(answers: Iterable[SavedAnswer]) -> list[SavedAnswer]:
     """Keep one answer per prompt, so that an easy prompt cannot fill the list."""
-    firsts: dict[tuple[str, str], SavedAnswer] = {}
+    firsts: dict[object, SavedAnswer] = {}
     for answer in answers:
         # An environment may open the episodes of all its rows with the same messages.
-        firsts.setdefault((answer.prompt, answer.row if answer.episode else ""), answer)
+        firsts.setdefault((answer.prompt, answer.images, answer.row if answer.episode else ""), answer)
     return list(firsts.values())[:ANSWERS_SHOWN]
 
 
@@ -177,4 +179,7 @@ def _parse_answer(label: str, line: dict[str, Any]) -> SavedAnswer | None:
     row = " · ".join(f"{key} {line[key]}" for key in ("set", "row", "data_source") if line.get(key) is not None)
     advantage, acc = (finite_or_none(name, line.get(name)) for name in ("advantage", "acc"))
     prompt, completion, cut_off = str(line["prompt"]), str(line["completion"]), line.get("finish") == "length"
-    return SavedAnswer(label, prompt, completion, reward, parts, cut_off, row, advantage, acc, parse_episode(line))
+    if not isinstance(images := line.get("images") or [], list):
+        raise ValueError("images is not a list")
+    episode, images = parse_episode(line), tuple(map(str, images))
+    return SavedAnswer(label, prompt, completion, reward, parts, cut_off, row, advantage, acc, episode, images)

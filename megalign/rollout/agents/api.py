@@ -152,7 +152,7 @@ def read_body(text: bytes) -> RequestBody:
 
 
 def _read_message(given: dict[str, Any], index: int) -> Message:
-    """Return a message as chat templates expect it: with text for its content, and objects for its calls' arguments."""
+    """Return a message as chat templates expect it: with normalised content, and objects for its calls' arguments."""
     if given.get("role") == "assistant" and given.get("content") is None:
         given = given | {"content": ""}
     try:

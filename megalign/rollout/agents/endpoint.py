@@ -12,13 +12,20 @@ from typing import Any, Self
 
 from aiohttp import web
 
+from megalign.data.chat import ChatEncoder
+from megalign.data.images.loading import ImageLoader
+from megalign.data.images.parts import image_parts
 from megalign.data.location import MAX_ROW_CHARACTERS
+from megalign.data.template import NO_VISION_TOWER
 from megalign.errors import first_line
 from megalign.rollout.agents.api import ApiError, ChatHandler, ChatRequest, RequestBody, read_body
 from megalign.rollout.agents.replies import ReplyWriter, as_event_stream
 from megalign.tools.parsing.messages import MessageParser
 
 MAX_REQUEST_BYTES = MAX_ROW_CHARACTERS
+MAX_REQUEST_BYTES_WITH_IMAGES = 2**27
+"""The limit for a model that takes images. A request repeats all the earlier images of its chat."""
+MAX_IMAGES = 500
 BACKLOG = 16384
 """The most connections that may wait to be accepted. All the episodes of a step connect at once."""
 SHUTDOWN_SECONDS = 1.0
@@ -38,13 +45,16 @@ class ChatEndpoint:
     def __init__(
         self,
         model_name: str,
-        parser: MessageParser,
+        encoder: ChatEncoder,
         host: str = "127.0.0.1",
         port: int = 0,
         warn: Callable[[str], None] = partial(print, flush=True),  # noqa: B008
     ) -> None:
         """A `port` of 0 takes a free one. `warn` prints a line for the user."""
-        self.model_name, self.parser, self.host, self.port, self.warn = model_name, parser, host, port, warn
+        self.model_name, self.host, self.port, self.warn = model_name, host, port, warn
+        self.parser = MessageParser(encoder)
+        # A request must not be able to make this machine read a file or fetch a URL.
+        self.images = ImageLoader(encoder.settings, embedded_only=True) if encoder.image_processor else None
         self.keyless: ChatHandler | None = None
         """If set, this function answers every request whose key is missing or unknown."""
         self.other_routes: list[web.RouteDef] = []
@@ -54,7 +64,8 @@ class ChatEndpoint:
         self._started = int(time.time())
 
     async def __aenter__(self) -> Self:
-        app = web.Application(client_max_size=MAX_REQUEST_BYTES, middlewares=[_errors_as_json])
+        limit = MAX_REQUEST_BYTES_WITH_IMAGES if self.images else MAX_REQUEST_BYTES
+        app = web.Application(client_max_size=limit, middlewares=[_errors_as_json])
         app.router.add_post("/v1/chat/completions", self._chat_completions)
         app.router.add_get("/v1/models", self._models)
         app.add_routes(self.other_routes)
@@ -115,7 +126,7 @@ class ChatEndpoint:
 
     async def _answer(self, request: web.Request, handler: ChatHandler) -> web.Response:
         body = read_body(await request.read())
-        writer = ReplyWriter(self.parser, handler, body, self._fit_to_template(body))
+        writer = ReplyWriter(self.parser, handler, body, await self._with_images(self._fit_to_template(body)))
         for key in body.ignored_keys():
             if key not in self._warned_keys:
                 self._warned_keys.add(key)
@@ -128,6 +139,19 @@ class ChatEndpoint:
             return web.json_response(reply)
         events = as_event_stream(reply, bool(body.stream_options.include_usage))
         return web.Response(text=events, content_type="text/event-stream")
+
+    async def _with_images(self, request: ChatRequest) -> ChatRequest:
+        """Return a request with its images checked. They are decoded on a thread, so that no other request waits."""
+        if not (count := len(image_parts(request.messages))):
+            return request
+        try:
+            if self.images is None:
+                raise ValueError(NO_VISION_TOWER)
+            if count > MAX_IMAGES:
+                raise ValueError(f"a request may have at most {MAX_IMAGES} images")
+            return replace(request, messages=await asyncio.to_thread(self.images.load_chat, request.messages))
+        except ValueError as error:
+            raise ApiError(f"Invalid image: {error}.", code="invalid_image", param="messages") from error
 
     def _fit_to_template(self, body: RequestBody) -> ChatRequest:
         """Return a body's request, with nothing in it that the chat template would leave out unnoticed."""
@@ -160,7 +184,7 @@ async def _errors_as_json(
     except ApiError as error:
         refusal = error
     except web.HTTPRequestEntityTooLarge:
-        refusal = ApiError(f"The request is larger than {MAX_REQUEST_BYTES:,} bytes.", 413, "request_too_large")
+        refusal = ApiError(f"The request is larger than {request.client_max_size:,} bytes.", 413, "request_too_large")
     except web.HTTPException as error:
         routes = "The routes are POST /v1/chat/completions and GET /v1/models."
         refusal = ApiError(f"Unknown URL: {request.method} {request.path}. {routes}", error.status, "unknown_url")

@@ -23,7 +23,7 @@ type RunAgent = Callable[[Conversation, WorkerSession, Row], Awaitable[float]]
 async def serve_agents(model: ChatModel, warn: Callable[[str], None]) -> AsyncIterator[RunAgent]:
     """Serve the endpoint on the running event loop, and yield the function that runs an agent against it."""
     raise_open_file_limit()
-    async with ChatEndpoint(MODEL_NAME, model.parser, warn=warn) as endpoint:
+    async with ChatEndpoint(MODEL_NAME, model.encoder, warn=warn) as endpoint:
         yield partial(_run_agent, endpoint)
 
 

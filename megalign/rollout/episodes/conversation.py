@@ -11,8 +11,10 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from megalign.data.chat import ChatEncoder
+from megalign.data.chat import ChatEncoder, EncodedChat
 from megalign.data.fields import Message
+from megalign.data.images.image import Image, ImageSpan
+from megalign.data.images.parts import chat_images
 from megalign.data.location import Row
 from megalign.data.sample import Sample
 from megalign.generation.generator import Completion, Request, Submit
@@ -50,7 +52,8 @@ class ChatModel:
         """`context` is the maximum number of tokens in one call, prompt included."""
         # An observation stays text even if the data's messages are meant to hold markers.
         settings = encoder.settings.model_copy(update={"markers": "text"})
-        self.encoder = ChatEncoder(encoder.tokenizer, encoder.template_kwargs, encoder.stop_tokens, settings)
+        arguments = encoder.tokenizer, encoder.template_kwargs, encoder.stop_tokens, settings, encoder.image_processor
+        self.encoder = ChatEncoder(*arguments).limited_to(context)
         self.context, self.parser = context, MessageParser(self.encoder)
 
 
@@ -82,6 +85,8 @@ class Conversation:
         self._in_flight: dict[asyncio.Future[list[Completion]], int] = {}
         """The most tokens that each unfinished call may generate."""
         self._seeds: set[tuple[int, ...]] = set()
+        self._images: dict[Image, Image] = {}
+        """One copy of each image, which all the calls share."""
         self._chat: list[Message] = []
         self._branch: Sample | None = None
         """The latest call's prompt and answer, which `_chat` has as messages."""
@@ -116,20 +121,22 @@ class Conversation:
         """
         self.check_turns()
         try:
-            prompt, remember = self._build_prompt(messages, tools, dict(variables or {}))
+            encoded, remember = self._build_prompt(messages, tools, dict(variables or {}))
         except ValueError as error:
             if self._refuses_own_turn(messages, tools, dict(variables or {})):
                 self.end("template")
             raise ChatRefusedError(str(error)) from error
+        prompt = encoded.tokens
+        images = tuple(replace(span, image=self._images.setdefault(span.image, span.image)) for span in encoded.images)
         limit = await self._token_limit(prompt, min(max_tokens or self.max_turn_tokens, self.max_turn_tokens))
         changes = {"samples": 1, "max_new_tokens": limit, "stop": (*self.sampling.stop, *stop)}
-        completion = await self._generate(prompt, self.sampling.model_copy(update=changes))
+        completion = await self._generate(prompt, images, self.sampling.model_copy(update=changes))
         remember(completion.tokens)
 
         earlier_tool_calls = sum(len(call.reply.get("tool_calls", ())) for call in self.calls)
         parsed = self.model.parser.parse(prompt, completion, tools, first_id=earlier_tool_calls)
         kept = sum(1 for _ in takewhile(bool, map(_is_same_message, self._chat, messages)))
-        call = ModelCall.after(self._branch, prompt, completion)
+        call = ModelCall.after(self._branch, prompt, completion, images)
         call = replace(
             call, kept_messages=kept, messages=messages[kept:], reply=parsed.message, call_error=parsed.error
         )
@@ -143,12 +150,14 @@ class Conversation:
 
     def _build_prompt(
         self, messages: list[Message], tools: list[Any] | None, variables: dict[str, Any]
-    ) -> tuple[list[int], Callable[[list[int]], None]]:
+    ) -> tuple[EncodedChat, Callable[[list[int]], None]]:
         """Return a chat's prompt, and the function that must be given the ids that are sampled after it."""
         text = self._tokenizer.encoder.with_variables(variables).render_prompt(messages, tools)
         if not (prompt := self._tokenizer.encode(text)):
             raise ValueError("the chat template made no tokens of this chat")
-        return prompt, lambda sampled: self._tokenizer.remember(text, prompt, sampled)
+        # An image token that the model has sampled is escaped in the text, so each one here belongs to an image.
+        images = self.model.encoder.locate_images(prompt, chat_images(messages))
+        return EncodedChat(prompt, images), lambda sampled: self._tokenizer.remember(text, prompt, sampled)
 
     def _refuses_own_turn(self, messages: list[Message], tools: list[Any] | None, variables: dict[str, Any]) -> bool:
         """Return whether the template refuses the model's last turn in a chat, as Llama 3's does two calls at once."""
@@ -183,12 +192,12 @@ class Conversation:
             self.end("max_tokens" if left <= 0 else "context")
         return min(left, wanted)
 
-    async def _generate(self, prompt: list[int], sampling: Sampling) -> Completion:
+    async def _generate(self, prompt: list[int], images: tuple[ImageSpan, ...], sampling: Sampling) -> Completion:
         # Overlapping calls arrive in any order, so a turn is identified by its prompt and not by its number.
-        turn = zlib.crc32(np.array(prompt, np.int32).tobytes())
+        turn = zlib.crc32(np.array(prompt, np.int32).tobytes() + b"".join(span.image.key for span in images))
         seed = next(each for repeat in count(1) if (each := (*self.seed, turn, repeat)) not in self._seeds)
         self._seeds.add(seed)
-        answers = asyncio.wrap_future(self.submit(Request(prompt, sampling, seed, session=self.seed)))
+        answers = asyncio.wrap_future(self.submit(Request(prompt, sampling, seed, session=self.seed, images=images)))
         self._in_flight[answers] = sampling.max_new_tokens
         try:
             (completion,) = await answers

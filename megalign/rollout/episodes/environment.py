@@ -11,7 +11,10 @@ class StepResult:
     """An environment's response to one of the model's turns."""
 
     messages: Sequence[dict[str, Any]] = field(default_factory=list)
-    """The messages that the model reads next, such as `{"role": "user", "content": "Higher."}`."""
+    """The messages that the model reads next, such as `{"role": "user", "content": "Higher."}`.
+
+    A content may also be a list of parts, with images such as `{"type": "image", "image": PILLOW_IMAGE}`.
+    """
     reward: float = 0.0
     """The reward of this step. An episode's reward is the sum of its steps' rewards."""
     done: bool = False

@@ -18,11 +18,13 @@ from functools import partial
 from typing import Any, SupportsFloat
 
 from megalign.data.fields import Message, as_messages
+from megalign.data.images.parts import image_parts, is_image_part, with_image_urls
 from megalign.data.location import MAX_ROW_CHARACTERS, Row
 from megalign.errors import UserError, first_line
 from megalign.platform.user_code import user_file
 from megalign.platform.user_code.process import CallError, Service, call, serve
 from megalign.rollout.episodes.environment import StepResult
+from megalign.rollout.episodes.observations import EpisodeImages
 
 MAX_REWARD = 1e15
 """The limit on a reward's magnitude. Training is in fp32, and may square the reward."""
@@ -55,9 +57,12 @@ class EpisodeThread:
         self.loop.call_soon_threadsafe(self.inbox.put_nowait, (method, arguments, result))
         return result
 
-    def reset(self, row: Row) -> Result:
+    def reset(self, row: Row, image_settings: dict[str, Any] | None = None) -> Result:
+        self.images = EpisodeImages(image_settings or {})
         self.environment = self._call(self.target)
-        messages = _checked_messages(self._call(self.environment.reset, row), "returned")
+        messages = _checked_messages(
+            self._call(self.environment.reset, self.images.opened(row)), "returned", self.images
+        )
         tools = self._call(getattr, self.environment, "tools", None)
         if not messages:
             raise CallError("returned no messages")
@@ -71,11 +76,13 @@ class EpisodeThread:
             raise CallError(f"returned {reprlib.repr(result)}, which is not a StepResult")
         if result.done not in (True, False):
             raise CallError(f"returned done={reprlib.repr(result.done)}, which is not True or False")
-        messages = _checked_messages(result.messages, "returned the messages")
+        messages = _checked_messages(result.messages, "returned the messages", self.images)
+        if not all(map(is_image_part, image_parts(messages))):
+            raise CallError("returned an image part with no image")
         return {"messages": messages, "reward": _checked_reward(result.reward), "done": bool(result.done)}
 
     def act(self, base_url: str, api_key: str, row: Row) -> Result:
-        return {"reward": _checked_reward(self._call(self.target, base_url, api_key, row))}
+        return {"reward": _checked_reward(self._call(self.target, base_url, api_key, with_image_urls(row)))}
 
     def close(self) -> Result:
         if hasattr(self.environment, "close"):
@@ -107,12 +114,12 @@ class EpisodeThread:
         return call(self.source, run)
 
 
-def _checked_messages(value: Any, how: str) -> list[Message]:
+def _checked_messages(value: Any, how: str, images: EpisodeImages) -> list[Message]:
     try:
         if not isinstance(value, list | tuple):
             raise ValueError("it is not a list of messages")
-        return as_messages(list(value), "messages", "user")
-    except (ValueError, TypeError) as error:
+        return images.loaded(as_messages(list(value), "messages", "user"))
+    except (ValueError, TypeError, UserError) as error:
         raise CallError(f"{how} {reprlib.repr(value)}: {first_line(error)}") from error
 
 
@@ -129,7 +136,9 @@ def _as_json(result: Result) -> Result:
         text = json.dumps(result, ensure_ascii=False)
     except (TypeError, ValueError, RecursionError) as error:
         raise CallError(f"returned something that is not JSON: {first_line(error)}") from error
-    if len(text) > MAX_ROW_CHARACTERS:
+    # Images have limits of their own.
+    image_characters = sum(len(part.get("url", "")) for part in image_parts(result.get("messages", ())))
+    if len(text) - image_characters > MAX_ROW_CHARACTERS:
         raise CallError(f"returned more than {MAX_ROW_CHARACTERS:,} characters")
     return json.loads(text.encode(errors="replace"))
 

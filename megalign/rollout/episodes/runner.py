@@ -9,7 +9,9 @@ from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from megalign.data.fields import Message
+from megalign.data.fields import Message, content_text
+from megalign.data.images.parts import image_parts
+from megalign.data.images.rows import RowImages
 from megalign.data.prompts import Prompt
 from megalign.errors import RolloutError, UserError
 from megalign.generation.generator import Submit
@@ -151,7 +153,7 @@ class EpisodeRunner:
                 episode = _Episode(prompt, conversation := Conversation(**arguments))
                 if settings.agent:
                     return await self._within_limits(episode, self._act(episode, session))
-                environment = WorkerEnvironment(session, conversation.idle_seconds)
+                environment = WorkerEnvironment(session, conversation.idle_seconds, self.model.encoder.settings)
                 return await self._within_limits(episode, self._play(episode, environment))
         except UserCodeError as error:
             if isinstance(error, ProcessLostError) and not isolated:
@@ -198,6 +200,8 @@ class EpisodeRunner:
     async def _play(self, episode: _Episode, environment: ToolEnvironment | WorkerEnvironment) -> None:
         """Let the model and an environment take turns, until the environment is done."""
         conversation, chat = episode.conversation, await environment.reset(episode.prompt.row)
+        if self.model.encoder.image_processor:
+            chat = self._with_row_images(chat, episode.prompt)
         tools = episode.prompt.tools if environment.tools is None else list(environment.tools)
         if environment.tools and not self.model.parser.reads_calls:
             raise UserCodeError(
@@ -217,5 +221,22 @@ class EpisodeRunner:
             episode.step_rewards.append(result.reward)
             episode.last_messages, chat = result.messages, [*chat, call.reply, *result.messages]
 
+    def _with_row_images(self, chat: list[Message], prompt: Prompt) -> list[Message]:
+        """Give an episode's opening messages the row's images, if they have places for them or ask the row's question.
+
+        Otherwise the images stay out, since the environment may mean to show them later, or never.
+        """
+        images = RowImages(self.model.encoder.settings)
+        asks_question = _first_question(chat) == _first_question(prompt.chat) and not image_parts(chat)
+        try:
+            is_wanted = images.has_places(chat, prompt.row) or (asks_question and prompt.images)
+            return images.placed(chat, prompt.row) if is_wanted else chat
+        except ValueError as error:
+            raise UserCodeError(f"gave messages that make no prompt: {error}") from None
+
     async def _act(self, episode: _Episode, session: WorkerSession) -> None:
         episode.agent_reward = await self.run_agent(episode.conversation, session, episode.prompt.row)
+
+
+def _first_question(chat: list[Message]) -> str | None:
+    return next((content_text(message["content"]) for message in chat if message["role"] == "user"), None)

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable
 from typing import Any
 
+from megalign.data.chat import EncodedChat
 from megalign.data.fields import Message
 from megalign.data.location import Row
 from megalign.data.prompts import Prompt
@@ -28,9 +29,9 @@ class ToolConversation(Conversation):
 
     def _build_prompt(
         self, messages: list[Message], tools: list[Any] | None, variables: dict[str, Any]
-    ) -> tuple[list[int], Callable[[list[int]], None]]:
+    ) -> tuple[EncodedChat, Callable[[list[int]], None]]:
         if not self._branch:
-            return self.prompt.tokens.tolist(), lambda _: None
+            return EncodedChat(self.prompt.tokens.tolist(), self.prompt.images), lambda _: None
         last, results = self.calls[-1], [message["content"] for message in messages[len(self._chat) :]]
         try:
             if last.call_error:
@@ -42,7 +43,7 @@ class ToolConversation(Conversation):
         if last.completion.tokens[-1] not in self.model.encoder.stop_tokens:
             # The turn has ended at a stop string.
             observation = [self.chat_tools.end_of_turn, *observation]
-        return self._branch.tokens.tolist() + observation, lambda _: None
+        return EncodedChat(self._branch.tokens.tolist() + observation, self.prompt.images), lambda _: None
 
     def _tokens_used(self, prompt: list[int]) -> int:
         return len(prompt) - len(self.prompt.tokens)

@@ -8,7 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from megalign.data.fields import Message
-from megalign.data.images.image import ImageSpan
+from megalign.data.images.image import Image, ImageSpan
+from megalign.data.images.parts import chat_images, without_image_data
 from megalign.data.sample import Sample, common_prefix, shared_length
 from megalign.generation.generator import Completion
 
@@ -43,14 +44,18 @@ class ModelCall:
     """The images of the whole prompt."""
 
     @classmethod
-    def after(cls, previous: Sample | None, prompt: Sequence[int], completion: Completion) -> Self:
+    def after(
+        cls, previous: Sample | None, prompt: Sequence[int], completion: Completion, images: tuple[ImageSpan, ...] = ()
+    ) -> Self:
         """Return the call that has answered `prompt`. `previous` is the branch of the call before, if there is one."""
         tokens = np.array(prompt, np.int32)
         kept, kept_experts = common_prefix(previous.tokens, tokens) if previous else 0, 0
+        if previous and (images or previous.images):
+            kept = shared_length(previous.without_experts(), Sample(tokens, np.zeros(len(tokens)), images=images))
         if previous and completion.experts is not None:
-            kept_experts = min(kept, shared_length(previous, cls(tokens, completion).branch(None)))
+            kept_experts = min(kept, shared_length(previous, cls(tokens, completion, images=images).branch(None)))
             completion = replace(completion, experts=completion.experts[kept_experts:].copy())
-        return cls(tokens[kept:].copy(), completion, kept, kept_experts)
+        return cls(tokens[kept:].copy(), completion, kept, kept_experts, images=images)
 
     def prompt(self, previous: NDArray[np.int32]) -> NDArray[np.int32]:
         """Return the whole prompt, `[length]`, given the ids of the previous call's prompt and answer."""
@@ -109,6 +114,10 @@ class Trajectory:
         """The version of the weights that sampled each of `tokens`, or None if the weights could not change."""
         return [version for call in self.calls for version in call.completion.versions or ()] or None
 
+    def images(self) -> set[Image]:
+        """Return the images that the model has been shown, and any in the last messages."""
+        return {*(span.image for call in self.calls for span in call.images), *chat_images(self.last_messages)}
+
     def prompts(self) -> Iterator[NDArray[np.int32]]:
         """Yield the whole prompt of each call, `[length]`."""
         previous = np.zeros(0, np.int32)
@@ -142,7 +151,7 @@ class Trajectory:
         for index, call in enumerate(self.calls):
             yield {
                 "kept_messages": call.kept_messages,
-                "messages": list(call.messages),
+                "messages": without_image_data(call.messages),
                 "reply": call.reply,
                 "reward": self.step_rewards[index] if index < len(self.step_rewards) else None,
                 "finish": call.completion.finish,

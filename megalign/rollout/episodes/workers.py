@@ -9,6 +9,7 @@ from typing import Any
 
 from megalign.data.fields import Message
 from megalign.data.location import Row
+from megalign.data.settings import Data
 from megalign.errors import UserError
 from megalign.platform.thread_pool import DaemonThreadPool
 from megalign.platform.user_code.pool import START_SECONDS, FunctionProcess, Reply
@@ -181,11 +182,13 @@ class EpisodeWorkers:
 class WorkerEnvironment(Environment):
     """The stand-in for a user's environment, which runs in a worker."""
 
-    def __init__(self, session: WorkerSession, idle_seconds: Callable[[], float]) -> None:
+    def __init__(self, session: WorkerSession, idle_seconds: Callable[[], float], data: Data) -> None:
+        """The worker checks the images of the environment's messages against the limits in `data`."""
         self.session, self.idle_seconds = session, idle_seconds
+        self.image_settings = data.model_dump(include={"max_image_tokens", "max_image_pixels", "image_urls"})
 
     async def reset(self, row: Row) -> list[Message]:
-        reply = await self.session.call("reset", [row], self.idle_seconds)
+        reply = await self.session.call("reset", [row, self.image_settings], self.idle_seconds)
         self.tools = reply["tools"]
         return reply["messages"]
 

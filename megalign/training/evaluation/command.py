@@ -127,7 +127,7 @@ def _evaluate_rank(job: Job, folder: EvalFolder, keep_weights: bool) -> dict[str
                     for row in part.rows:
                         statistics.add(prefix, row)
                     records = [({"set": name} if name else {}) | record for record in part.records]
-                    ranks.on_rank_0(partial(folder.add_answers, records))
+                    ranks.on_rank_0(partial(folder.add_answers, records, part.images))
                     start = part.stop
                     if time.monotonic() - last_report > PROGRESS_SECONDS:
                         last_report = time.monotonic()

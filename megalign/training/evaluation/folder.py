@@ -9,6 +9,8 @@ from typing import Any
 from uuid import uuid4
 
 from megalign.config.run import RunConfig
+from megalign.data.images.image import Image
+from megalign.data.images.thumbnails import save_thumbnails
 from megalign.errors import UserError, as_user_error
 from megalign.platform.disk import atomic_rename, lexists, write_atomically
 from megalign.training.run_folder import config_text, is_run_config
@@ -44,8 +46,9 @@ class EvalFolder:
                 if any(map(each.match, RUN_FOLDERS)) and is_run_config(each.parent / "config.yaml"):
                     raise UserError(f"output {self.path}: the run in {each.parent} needs {each.name}; choose another")
 
-    def add_answers(self, records: Iterable[Mapping[str, Any]]) -> None:
+    def add_answers(self, records: Iterable[Mapping[str, Any]], images: Iterable[Image] = ()) -> None:
         with self._writing():
+            save_thumbnails(self.path, images)
             self.path.mkdir(parents=True, exist_ok=True)
             with self.partial_answers.open("a", encoding="utf-8", errors="backslashreplace") as file:
                 file.writelines(map(_json_line, records))

@@ -1,7 +1,7 @@
 """Score a part of a held-out set with a recipe, and return each row's terms and answers."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from itertools import groupby, islice
 from typing import Any
@@ -10,6 +10,7 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from megalign.data.dataset import Dataset
+from megalign.data.images.image import Image
 from megalign.data.sample import Group
 from megalign.engine.batch import Batch, Totals
 from megalign.engine.loss import LossFunction, Outputs
@@ -35,6 +36,8 @@ class ScoredPart:
     rows: list[ScoredRow]
     records: list[dict[str, Any]]
     """The lines of `answers.jsonl`: one for each generated answer, or for an offline method, one for each row."""
+    images: Collection[Image] = ()
+    """The images that the generated answers were about."""
 
 
 def score_part(recipe: Recipe, prefix: str, dataset: Dataset, start: int, batch_size: int) -> ScoredPart:
@@ -54,7 +57,7 @@ def _score_prompts(recipe: OnlineRecipe, prefix: str, dataset: Dataset, start: i
             for name, count in denominators(sums).items()
         }
         rows.append(ScoredRow(one.answers[0][0].prompt.data_source, terms))
-    return ScoredPart(stop, rows, list(rollout.records()))
+    return ScoredPart(stop, rows, list(rollout.records()), rollout.images())
 
 
 def _score_given_answers(recipe: Recipe, dataset: Dataset, start: int, stop: int) -> ScoredPart:
