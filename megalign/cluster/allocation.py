@@ -3,6 +3,7 @@
 import copy
 import math
 import os
+from contextlib import suppress
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -15,16 +16,18 @@ from megalign.config.cluster import WorkerPlacement, Workers
 from megalign.config.keys import check_keys, validate
 from megalign.config.loading import apply_overrides, checked_run
 from megalign.config.run import RunConfig
+from megalign.data.images.processor import ImageProcessor
 from megalign.errors import UserError
 from megalign.generation.launching.settings import INFERENCE_SERVERS, check_flags
+from megalign.hf.checkpoint import HfCheckpoint
 from megalign.recipes.ppo.critic import CRITIC
-from megalign.serving.settings import FORWARD_PASS_KEYS, LOADING_KEYS, TEMPLATE_KEYS
+from megalign.serving.settings import FORWARD_PASS_KEYS, IMAGE_KEYS, LOADING_KEYS, TEMPLATE_KEYS
 from megalign.training.server_command import server_command
 
 INHERITED = {
     "reward": [*LOADING_KEYS, *FORWARD_PASS_KEYS],
     "critic": [*LOADING_KEYS, *FORWARD_PASS_KEYS, *TEMPLATE_KEYS, "seed", "lora.*", "train.recompute"],
-    "policy": [*LOADING_KEYS, *TEMPLATE_KEYS, "rollout.batch_size"],
+    "policy": [*LOADING_KEYS, *TEMPLATE_KEYS, *IMAGE_KEYS, "rollout.batch_size"],
 }
 """The run's keys that each worker inherits, so that it computes what the run itself would have."""
 
@@ -195,10 +198,21 @@ def _inference_server_step(run: RunConfig, placement: WorkerPlacement, key: str)
         raise UserError(f"workers.policy.args: {error}") from None
     model = placement.model or run.model
     path = os.path.expanduser(model)  # noqa: PTH111 (`Path` would drop the ./ of a folder's name)
-    command = server_command(run, path, parallel.tp, gpus > 0, arguments=placement.args)
+    command = server_command(
+        run, path, parallel.tp, gpus > 0, arguments=placement.args, image_processor=_image_processor(run)
+    )
     words = ["env", *(f"{name}={value}" for name, value in command.variables.items()), *command.words]
     servers = gpus // parallel.tp or 1
     return WorkerStep(placement.nodes, servers, placement.image, "policy", engine, model, parallel, words, key)
+
+
+def _image_processor(run: RunConfig) -> ImageProcessor | None:
+    """Return the model's processor if the run sets a resolution for images, which its servers then need too."""
+    # `check_job` reports a model that cannot be opened, unless an earlier job is still to write it.
+    with suppress(UserError):
+        if run.data.max_image_tokens:
+            return HfCheckpoint.open(run.model, run.trust_remote_code).image_processor
+    return None
 
 
 def _inherited(run: RunConfig, name: str) -> dict[str, Any]:

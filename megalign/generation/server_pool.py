@@ -16,7 +16,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from megalign.errors import MegalignError, ServersLostError, WorkerError
+from megalign.errors import MegalignError, ServersLostError, UserError, WorkerError
 from megalign.generation.continuation import continuation, join
 from megalign.generation.generator import Completion, Request
 from megalign.generation.servers.generation_server import Aborted, ContextFullError, GenerationServer
@@ -261,7 +261,7 @@ class ServerPool:
 
     def _retry(self, member: _Member, task: _Task, error: Exception, is_new_outage: bool) -> Exception | None:
         """Queue a failed task again, or return the error with which its request fails."""
-        if isinstance(error, InputRefusedError) or not isinstance(error, MegalignError):
+        if isinstance(error, InputRefusedError | UserError) or not isinstance(error, MegalignError):
             return error
         if is_new_outage:
             self._take_out_of_service(member, error)

@@ -10,10 +10,10 @@ from aiohttp import web
 from anyio.from_thread import start_blocking_portal
 
 from megalign.data.chat import ChatEncoder
-from megalign.errors import as_user_error
+from megalign.errors import UserError, as_user_error
 from megalign.generation.generator import Request, Submit
 from megalign.generation.settings import Sampling
-from megalign.rollout.agents.api import ChatRequest, ChatResult, ContextExceeded
+from megalign.rollout.agents.api import ApiError, ChatRequest, ChatResult, ContextExceeded
 from megalign.rollout.agents.endpoint import ChatEndpoint
 
 
@@ -54,4 +54,7 @@ async def _answer(encoder: ChatEncoder, context: int, submit: Submit, request: C
     sampling = Sampling(samples=request.n, max_new_tokens=limit, stop=request.stop, **request.sampling)
     seed = secrets.randbits(63) if request.seed is None else request.seed % 2**63
     answers = submit(Request(prompt.tokens, sampling, (seed,), images=prompt.images))
-    return ChatResult(prompt.tokens, await asyncio.wrap_future(answers))
+    try:
+        return ChatResult(prompt.tokens, await asyncio.wrap_future(answers))
+    except UserError as error:
+        raise ApiError(str(error), code="invalid_value") from error

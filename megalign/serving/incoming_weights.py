@@ -27,6 +27,8 @@ class IncomingWeights:
     arrived: Iterable[tuple[str, Tensor]] = ()
     """The tensors that the generator has not copied yet."""
     state: Literal["open", "complete", "abandoned"] = "open"
+    optional: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    """The shapes of the tensors that may still come. A vision tower's do only if they are trained."""
     last_call: float = field(default_factory=time.monotonic)
 
     def checked_contents(self, call: BucketCall) -> list[TensorInfo]:
@@ -34,12 +36,17 @@ class IncomingWeights:
         contents, offset = dict[str, TensorInfo](), 0
         for header in call.tensors:
             info = TensorInfo(header.name, getattr(torch, header.dtype), header.shape)
-            if self.missing.get(info.name) != info.shape or info.name in contents:
+            if self.missing.get(info.name, self.optional.get(info.name)) != info.shape or info.name in contents:
                 raise UserError(f"this model has no further tensor {info.name} of shape {list(info.shape)}")
             if offset % info.dtype.itemsize:
                 raise UserError(f"{info.name} is not aligned in its bucket")
             contents[info.name], offset = info, offset + info.nbytes
         return list(contents.values())
+
+    def mark_arrived(self, contents: Iterable[TensorInfo]) -> None:
+        self.last_call = time.monotonic()
+        for info in contents:
+            del (self.missing if info.name in self.missing else self.optional)[info.name]
 
 
 class BucketReceiver:

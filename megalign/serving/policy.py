@@ -26,6 +26,7 @@ from megalign.generation.servers.protocol import (
     EndRefitCall,
     GenerateCall,
     JoinCall,
+    NumberedRequest,
     ProfileCall,
     RefitCall,
     SubmitCall,
@@ -55,6 +56,12 @@ class _RefitAbandoned(Exception):
     """The rest of a refit's tensors will not come."""
 
 
+def _failed(error: Exception) -> Future[list[Completion]]:
+    future = Future[list[Completion]]()
+    future.set_exception(error)
+    return future
+
+
 class PolicyWorker(Worker):
     """A worker that generates answers with continuous batching, and takes new weights between two forward passes.
 
@@ -74,6 +81,7 @@ class PolicyWorker(Worker):
         self.generator.refit(((name, self.model.tensor(name)) for name in shapes), 0)
         self.version: int | None = 0
         """None from the start of a refit until it is complete."""
+        self._tower_shapes = self.model.vision.shapes if self.model.vision else {}
         self._gpus = ranks.gather_on_host(gpu_uuid())
         self._incoming: IncomingWeights | None = None
         self._buckets = BucketReceiver()
@@ -129,17 +137,16 @@ class PolicyWorker(Worker):
 
     def submit(self, request: Request) -> Future[list[Completion]]:
         """Start a request. Any thread of rank 0 may call this. During a refit, the request waits."""
-        refused = Future[list[Completion]]()
         try:
             self._check_limits(len(request.prompt), request.sampling, request.stop_tokens)
+            self.reader.check_image_bytes(sum(len(span.image.read()) for span in request.images))
             with self._queue_lock:
                 if self.version is None and not self._incoming:
                     raise WorkerError(NO_WEIGHTS)
                 future = self._queue.submit(request)
                 self._unanswered.add(future)
         except (UserError, WorkerError) as error:
-            refused.set_exception(error)
-            return refused
+            return _failed(error)
         future.add_done_callback(self._unanswered.discard)
         # This ends the main thread's wait.
         self.on_main_thread(lambda: None)
@@ -149,9 +156,18 @@ class PolicyWorker(Worker):
 
     def _accept_requests(self, call: SubmitCall, inputs: Arrays) -> dict[str, Any]:
         for each in call.requests:
-            request = Request(each.prompt, each.sampling, tuple(each.seed), tuple(each.stops))
-            self._answers.add(call.client, each.number, self.submit(request))
+            try:
+                future = self.submit(self._read_request(each))
+            except UserError as error:
+                future = _failed(error)
+            self._answers.add(call.client, each.number, future)
         return {}
+
+    def _read_request(self, sent: NumberedRequest) -> Request:
+        if sent.images:
+            self.model.require_vision()
+        images = self.reader.read_images(sent.images, self.settings.run.data.max_image_pixels)
+        return Request(sent.prompt, sent.sampling, tuple(sent.seed), tuple(sent.stops), images=images)
 
     def _answer_prompts(self, call: GenerateCall, inputs: Arrays) -> dict[str, Any]:
         """Generate answers. If the call expects another version of the weights, reply with only the current version."""
@@ -175,7 +191,7 @@ class PolicyWorker(Worker):
         """Collect one bucket in CPU memory, and switch to the weights after the last. A refusal changes nothing."""
         receiver = self._http_receiver
         if call.bucket == 0 or receiver is None:
-            receiver = WeightReceiver(call.version, self.model.architecture.shapes)
+            receiver = WeightReceiver(call.version, self.model.architecture.shapes, self._tower_shapes)
         receiver.add(call, *required_inputs(inputs, "weights"))
         self._http_receiver = None if call.last else receiver
         if call.last:
@@ -241,7 +257,8 @@ class PolicyWorker(Worker):
         self._buckets.join(call)
 
     def _begin_refit(self, call: BeginRefitCall) -> None:
-        self._start(IncomingWeights(call.version, dict(self.model.architecture.shapes), call.timeout))
+        shapes = dict(self.model.architecture.shapes)
+        self._start(IncomingWeights(call.version, shapes, call.timeout, optional=dict(self._tower_shapes)))
         self.version = None
 
     def _receive_bucket(self, call: BucketCall) -> None:
@@ -250,9 +267,7 @@ class PolicyWorker(Worker):
         if call.group not in self._buckets.groups:
             raise UserError(f"the worker is not in the group {call.group}")
         incoming.arrived = self._buckets.receive(call.group, contents).items()
-        incoming.last_call = time.monotonic()
-        for info in contents:
-            del incoming.missing[info.name]
+        incoming.mark_arrived(contents)
 
     def _end_refit(self, call: EndRefitCall) -> None:
         if call.version is None:
@@ -269,10 +284,10 @@ class PolicyWorker(Worker):
     def _switch_to_http_tensors(self, receiver: WeightReceiver) -> None:
         """This runs on rank 0 only."""
         self._http_tensors = receiver.tensors
-        self.on_all_ranks(self._share_http_tensors, receiver.version)
+        self.on_all_ranks(self._share_http_tensors, receiver.version, list(receiver.tensors))
 
-    def _share_http_tensors(self, version: int) -> None:
-        own, names = self._http_tensors, self.model.architecture.shapes
+    def _share_http_tensors(self, version: int, names: list[str]) -> None:
+        own = self._http_tensors
         tensors: Any = ((name, ranks.broadcast_on_host(own.pop(name, None))) for name in names)
         self._start(IncomingWeights(version, {}, math.inf, tensors, "complete"))
         self.version = version

@@ -1,13 +1,18 @@
 """Parse and check a request's arrays on rank 0, so that a bad request never reaches the other ranks."""
 
+from base64 import b64decode
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import TypeAdapter, ValidationError
 
+from megalign.data.images.image import Image, ImageSpan
 from megalign.errors import UserError
+from megalign.generation.servers.protocol import SentImage
 from megalign.hf.checkpoint import HfCheckpoint
 from megalign.rpc.protocol import split_rows
 from megalign.serving.settings import Serve
@@ -20,6 +25,8 @@ MAX_MAGNITUDE = 1e9
 """The largest magnitude of a return or a value. Its square has to stay far inside the range of fp32."""
 MAX_BYTES_PER_TOKEN = 64
 """A text with more bytes than this per token of the model's context is refused without being tokenised."""
+CACHED_IMAGES = 32
+"""The number of recent images that are not decoded again to check them. Each turn of an episode sends its images."""
 TEXT_OR_TOKENS = {
     "sentences": TensorSpec(bytes, optional=True),
     "tokens": TensorSpec(np.int64, optional=True),
@@ -56,6 +63,14 @@ def check_numbers(array: NDArray[Any], name: str, shape: tuple[int, ...]) -> Non
     if not in_range.all():
         value = array[~in_range][0]
         raise UserError(f"{name} holds {value}: each number must be finite, and at most {MAX_MAGNITUDE:g} in size")
+
+
+@lru_cache(CACHED_IMAGES)
+def _open_image(content: str, max_tokens: int | None, max_pixels: int) -> Image:
+    try:
+        return Image.open(b64decode(content, validate=True), max_tokens, max_pixels)
+    except ValueError:
+        raise UserError("an image's content must be its file in base64") from None
 
 
 @dataclass(frozen=True)
@@ -98,6 +113,17 @@ class RequestReader:
         if not 1 <= lengths.min() <= lengths.max() <= len(tokens) or lengths.sum() != len(tokens):
             raise UserError(f"lengths must each be at least 1, and add up to the {len(tokens)} tokens")
         return self.check_rows(split_rows(tokens, lengths))
+
+    def read_images(self, images: Sequence[SentImage], max_pixels: int) -> tuple[ImageSpan, ...]:
+        """Check the images of one prompt, and return their spans."""
+        self.check_image_bytes(sum(len(each.content.rstrip("=")) * 3 // 4 for each in images))
+        return tuple(
+            ImageSpan(_open_image(each.content, each.max_tokens, max_pixels), each.start, each.stop) for each in images
+        )
+
+    def check_image_bytes(self, size: int) -> None:
+        if size > (limit := self.limits.max_image_bytes):
+            raise UserError(f"a prompt's images have {size} bytes, over serve.max_image_bytes={limit}")
 
     def check_rows(self, rows: Rows) -> Rows:
         """Check the rows' number, lengths and token ids, and return them."""

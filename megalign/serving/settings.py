@@ -21,6 +21,7 @@ FORWARD_PASS_KEYS = ["kernels.*", "train.microbatch_tokens", "train.max_microbat
 SHARED_KEYS = ["model", *LOADING_KEYS, "serve.*"]
 ENGINE_KEYS = [*SHARED_KEYS, "parallel.*", *FORWARD_PASS_KEYS]
 TEMPLATE_KEYS = ["data.chat_template", "data.template_kwargs"]
+IMAGE_KEYS = ["data.max_image_tokens", "data.max_image_pixels"]
 GENERATOR_KEYS = ["rollout.batch_size", "rollout.prefix_cache_gib", "rollout.cuda_graphs"]
 OPTIMIZER_KEYS = [f"optim.{key}" for key in ("lr", "weight_decay", "clip", "betas", "eps", "offload")]
 KEYS = {
@@ -31,7 +32,7 @@ KEYS = {
         *OPTIMIZER_KEYS,
         *("output", "seed", "critic.*", "lora.*", "train.batch_size", "train.recompute", "checkpoint.keep"),
     ],
-    "policy": [*SHARED_KEYS, *TEMPLATE_KEYS, "parallel.dp", *GENERATOR_KEYS],
+    "policy": [*SHARED_KEYS, *TEMPLATE_KEYS, *IMAGE_KEYS, "parallel.dp", *GENERATOR_KEYS],
 }
 """The keys that each kind of worker accepts, as `fnmatch` patterns."""
 
@@ -51,6 +52,8 @@ class Serve(Settings):
     """The maximum number of rows in a request, and in a batch."""
     max_tokens: PositiveInt = 2**26
     """The maximum number of tokens in a request, including padding. For a policy, it also limits the answers."""
+    max_image_bytes: PositiveInt = 2**25
+    """The maximum size in bytes of all the image files of one prompt."""
 
     @model_validator(mode="after")
     def _sizes_are_allowed(self) -> Self:

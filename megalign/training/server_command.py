@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 
 from megalign.config.run import RunConfig
+from megalign.data.images.processor import ImageProcessor
 from megalign.generation.launching.settings import ServerCommand
+from megalign.generation.servers.images import resolution_flags
 from megalign.generation.servers.inference_server import EXPERTS_FLAG
 from megalign.generation.servers.vllm import logprobs_modes
 from megalign.generation.transfer.settings import server_options
@@ -17,11 +19,18 @@ type Flags = dict[str, str | float | bool]
 
 
 def server_command(
-    run: RunConfig, model: str, tp: int, on_gpu: bool, keep_weights: bool = False, arguments: Sequence[str] = ()
+    run: RunConfig,
+    model: str,
+    tp: int,
+    on_gpu: bool,
+    keep_weights: bool = False,
+    arguments: Sequence[str] = (),
+    image_processor: ImageProcessor | None = None,
 ) -> ServerCommand:
     """Return the command of a server with `tp` GPUs. `arguments` are more of the user's flags.
 
-    With `keep_weights`, the server has to keep its weights while it sleeps.
+    With `keep_weights`, the server has to keep its weights while it sleeps. Give the model's `image_processor` if
+    the prompts may have images.
     """
     rollout, settings = run.rollout, run.rollout.server
     is_fp32 = run.precision == "fp32" or (run.precision == "auto" and not on_gpu)
@@ -57,9 +66,13 @@ def server_command(
             "--enable-memory-saver": sleeps,
             "--enable-weights-cpu-backup": sleeps and keep_weights,
         }
+    if image_processor:
+        flags |= resolution_flags(rollout.engine, image_processor, run.data.max_image_tokens)
+        # Without this flag, SGLang runs Gemma 3's language model alone.
+        flags["--enable-multimodal"] = rollout.engine == "sglang"
     for_refits, refit_variables = server_options(rollout.engine, rollout, on_gpu, rollout.colocated)
-    # A colocated server gets merged weights instead of an adapter.
-    if run.lora.rank and on_gpu and not rollout.colocated and not run.lora.full:
+    # A colocated server gets merged weights instead of an adapter, and so does any server if more than it is trained.
+    if run.lora.rank and on_gpu and not rollout.colocated and not run.lora.full and run.vision.train == "none":
         flags |= _lora_flags(rollout.engine, run.lora.rank)
         variables["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
     start, last = settings.command or DEFAULT_COMMANDS[rollout.engine], [*settings.args, *arguments]

@@ -1,5 +1,7 @@
 """The built-in generator on prompts with images, against plain transformers on one whole sequence at a time."""
 
+from unittest import mock
+
 import pytest
 import torch
 from transformers import AutoProcessor
@@ -12,8 +14,12 @@ from megalign.generation.builtin.scheduler import AnswerRequest, Scheduler
 from megalign.generation.builtin.vision import GeneratorVision
 from megalign.generation.generator import FixedWeightsGenerator, Request
 from megalign.hf.checkpoint import HfCheckpoint
+from megalign.hf.vision.pixels import PixelLoader
+from megalign.hf.vision.tower import VisionTower
 from tests.generation.test_decoding import finish, loaded_model
-from tests.ranks import on_ranks
+from tests.online import online_run, prompts_with_images
+from tests.ranks import full, layout_name, on_ranks
+from tests.runs import metrics_of, said
 from tests.vision import IMAGE_TOKEN, VISION_FAMILIES, answer_logprobs, load_vision, picture, prompt_inputs
 
 RED, GREEN, TALL = picture(0), picture(1), picture(2, (20, 40))
@@ -149,3 +155,46 @@ def test_a_generator_that_knows_nothing_of_images_still_answers_text():
 
     generator = FixedWeightsGenerator(TextOnly(), ())
     assert generator.generate([[5]], SAMPLING, images=[()]) == [[Completion([5], [0.0], "stop")]]
+
+
+def train_and_count(runs):
+    """Return each run's output, how many images each of its towers has computed, and whether it has prefetched."""
+    results = []
+    for run in runs:
+        with (
+            mock.patch.object(VisionTower, "__init__", autospec=True, side_effect=VisionTower.__init__) as build,
+            mock.patch.object(PixelLoader, "prefetch", autospec=True, side_effect=PixelLoader.prefetch) as prefetch,
+        ):
+            text = said(run)
+        towers = [call.args[0] for call in build.call_args_list]
+        results.append((text, [tower.images_computed for tower in towers], prefetch.called))
+    return results
+
+
+LEARNING_TOWER, LORA = ["vision.train=all"], ["lora.rank=4", "vision.train=projector"]
+
+
+@pytest.mark.parametrize(
+    ("layout", "cases"),
+    [
+        ({}, [("qwen3_vl", []), ("gemma3", LEARNING_TOWER), ("idefics3", LORA)]),
+        full({"pp": 2}, [("qwen3_vl_moe", LEARNING_TOWER), ("smolvlm", ["lora.rank=4"]), ("qwen3_5", LORA)]),
+        full({"dp": 2}, [("qwen3_5_moe", LEARNING_TOWER), ("gemma3", ["grpo.minibatches=2"])]),
+    ],
+    ids=lambda value: layout_name(value) if isinstance(value, dict) else "",
+)
+def test_grpo_with_images_keeps_a_small_logprob_gap(layout, cases, tiny_vision, tmp_path):
+    keys = [*prompts_with_images(tmp_path), "grpo.kl=0.01", "checkpoint.keep=0"]
+    runs = [online_run("grpo", tiny_vision(name), tmp_path / name, *keys, *more, **layout) for name, more in cases]
+    results = on_ranks(layout, train_and_count, runs)[0]
+    for (family, more), (text, images_computed, has_prefetched) in zip(cases, results, strict=True):
+        lines = metrics_of(tmp_path / family)
+        assert len(lines) == 3, text
+        assert max(line["logprob_gap"] for line in lines) < 1e-3
+        assert lines[-1]["kl"] > 1e-3
+        assert has_prefetched
+        # The generator has no tower of its own. If the policy's learns, the reference model needs a frozen one.
+        assert len(images_computed) == (2 if more in (LEARNING_TOWER, LORA) else 1)
+        if not more:
+            # The rollouts, the reference passes and the updates of all the steps have shared the 3 pictures' features.
+            assert images_computed == [3]

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shlex
 import signal
 import socket
 import subprocess
@@ -73,6 +74,16 @@ def serving(installed, engine, model, folder, *flags):
         with suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
         process.wait()
+
+
+def customized(installed, name, folder):
+    """Return an installation in `folder` whose servers run with the `sitecustomize.py` of the folder `name`."""
+    for program in ("vllm/bin/vllm", "sglang/bin/python"):
+        path, real = (shlex.quote(str(each)) for each in (Path(__file__).with_name(name), installed / program))
+        (script := folder / program).parent.mkdir(parents=True)
+        script.write_text(f'#!/bin/sh\nPYTHONPATH="$PYTHONPATH":{path} exec {real} "$@"\n')
+        script.chmod(0o755)
+    return folder
 
 
 def start_command(installed, engine):

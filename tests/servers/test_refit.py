@@ -1,14 +1,10 @@
 """A real server with LoRA turned on gets the adapter alone."""
 
-import shlex
-from pathlib import Path
-
 import pytest
 
-from tests.servers.real import ENGINES, assert_trained_on_policy, grpo, serving, transfer_of
+from tests.servers.real import ENGINES, assert_trained_on_policy, customized, grpo, serving, transfer_of
 from tests.servers.test_training import train
 
-PYTHON = "sglang/bin/python"
 LORA_FLAGS = {
     "vllm": ["--enable-lora", "--max-lora-rank", "8"],
     "sglang": [
@@ -18,22 +14,13 @@ LORA_FLAGS = {
 }
 
 
-def without_pinned_memory(installed, folder):
-    """Return an installation whose SGLang runs with unpinned/sitecustomize.py."""
-    path, real = (shlex.quote(str(each)) for each in (Path(__file__).with_name("unpinned"), installed / PYTHON))
-    (python := folder / PYTHON).parent.mkdir(parents=True)
-    python.write_text(f'#!/bin/sh\nPYTHONPATH="$PYTHONPATH":{path} exec {real} "$@"\n')
-    python.chmod(0o755)
-    return folder
-
-
 @pytest.mark.parametrize("engine", ENGINES)
 def test_a_lora_run_sends_the_base_weights_once_and_then_only_its_adapter(
     engine, installed, small, tmp_path, monkeypatch
 ):
     monkeypatch.setenv("VLLM_ALLOW_RUNTIME_LORA_UPDATING", "1")
     if engine == "sglang":
-        installed = without_pinned_memory(installed, tmp_path)
+        installed = customized(installed, "unpinned", tmp_path)
     # On a CPU, SGLang pads the MLP to a multiple of 32, but not its adapter.
     model, other = small(intermediate_size=64), small(intermediate_size=64, seed=1)
     # The server starts from other weights, so the gap is small only if it has got the run's base weights too.

@@ -247,6 +247,8 @@ class HfGenerator(Generator):
         if not (isinstance(images, Sequence) and all(isinstance(each, ImageSpan) for each in images)):
             raise UserError(f"the images of {name} must be a list of results of Image.open, or a list of ImageSpan")
         check_spans(prompt, images, processor, name)
+        # A fault in the tower's files then refuses this request, instead of ending a forward pass.
+        _ = self._vision.tower
         return tuple(images)
 
 

@@ -3,6 +3,7 @@
 import json
 import math
 import re
+import shlex
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -17,14 +18,16 @@ from huggingface_hub import try_to_load_from_cache
 from numpy.typing import NDArray
 from transformers import PreTrainedTokenizerBase
 
+from megalign.data.images.image import ImageSpan
 from megalign.errors import UserError
 from megalign.generation.generator import Completion, Request
 from megalign.generation.servers.generation_server import Aborted, ContextFullError, GenerationServer
+from megalign.generation.servers.images import resolution_flags
 from megalign.generation.settings import Sampling
 from megalign.generation.stop_strings import cut_at_stop_string
 from megalign.generation.transfer.target import INCOMPLETE, RefitTarget
 from megalign.hf.checkpoint import CONFIG, HfCheckpoint
-from megalign.rpc.endpoint import Endpoint, ServerUnavailableError
+from megalign.rpc.endpoint import Endpoint, InputRefusedError, ServerUnavailableError
 
 PROBE_TOKENS = 512
 SIZE_KEYS = (
@@ -80,6 +83,8 @@ class InferenceServer(GenerationServer):
     OLDEST_VERSION: ClassVar[tuple[int, int]]
     """The oldest release that a run will refit."""
     CONTEXT_FLAG: ClassVar[str]
+    IMAGES_ADVICE: ClassVar[str]
+    """What to do about a server that ignores images."""
     MIN_ROOM: ClassVar[int] = 1
     """The server refuses a prompt that leaves fewer tokens of its context than this, however short the answer."""
 
@@ -95,7 +100,9 @@ class InferenceServer(GenerationServer):
         """Ask the server about itself. Raise `UserError` if it was started without a flag that the run needs."""
 
     @abstractmethod
-    def sample(self, prompt: list[int], sampling: Sampling, seed: int) -> list[Completion]:
+    def sample(
+        self, prompt: list[int], sampling: Sampling, seed: int, images: Sequence[ImageSpan] = ()
+    ) -> list[Completion]:
         """Return the server's `sampling.samples` answers to a prompt."""
 
     @abstractmethod
@@ -137,7 +144,7 @@ class InferenceServer(GenerationServer):
         changes["router_replay"] = sampling.router_replay and self.target is not None
         # The length is a part of the key, because NumPy ignores zeros at the end of one.
         seed = int(np.random.default_rng([len(request.seed), *request.seed]).integers(2**62))
-        answers = self.sample(request.prompt, sampling.model_copy(update=changes), seed)
+        answers = self.sample(request.prompt, sampling.model_copy(update=changes), seed, request.images)
         return [cut_at_stop_string(answer, sampling.stop, self.tokenizer) for answer in answers] * copies
 
     def decode(self, tokens: Sequence[int]) -> str:
@@ -168,6 +175,25 @@ class InferenceServer(GenerationServer):
         parameters = {"n": sampling.samples, "temperature": sampling.temperature, "top_p": sampling.top_p}
         return (
             NEUTRAL_SAMPLING | EXACT_TEXT | parameters | {"top_k": sampling.top_k or -1, "stop_token_ids": self.stops}
+        )
+
+    def check_prompt(self, prompt: list[int], images: Sequence[ImageSpan], served: list[int] | None) -> None:
+        """Refuse answers unless `served`, the prompt in which the server has expanded the images, is exactly ours."""
+        if served == prompt:
+            return
+        processor, served = self.requirements.model.image_processor, served or []
+        ours, theirs = (each.count(processor.image_token) for each in (prompt, served))
+        if ours != sum(processor.layout(span.image).tokens for span in images):
+            advice = "it cannot be given a prompt in which the model has written an image token of its own"
+        elif theirs <= len(images):
+            advice = f"it has ignored them. {self.IMAGES_ADVICE}"
+        elif ours != theirs and (flags := resolution_flags(self.NAME.lower(), processor, images[0].image.max_tokens)):
+            advice = f"for data.max_image_tokens, start it with {shlex.join(*flags.items())}"
+        else:
+            advice = f"its processor must have the settings of the one in {processor.folder}"
+        raise InputRefusedError(
+            f"{self.endpoint.url} has made other tokens of a prompt with images ({len(served)} with {theirs} image "
+            f"tokens, instead of {len(prompt)} with {ours}): {advice}"
         )
 
     def with_experts(self, answer: Completion, prompt: list[int], experts: NDArray[np.integer]) -> Completion:

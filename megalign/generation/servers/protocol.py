@@ -2,11 +2,12 @@
 
 from base64 import b64decode, b64encode
 from ipaddress import ip_address
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 import numpy as np
-from pydantic import AfterValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import AfterValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_serializer
 
+from megalign.data.images.image import ImageSpan
 from megalign.generation.generator import Completion
 from megalign.generation.settings import Sampling
 from megalign.settings import Settings
@@ -100,6 +101,21 @@ class EndRefitCall(Settings):
     version: PositiveInt | None
 
 
+class SentImage(Settings):
+    """An `ImageSpan`. It holds the image's file itself, because a worker opens no path or URL for a client."""
+
+    content: str = Field(repr=False)
+    """The encoded image, in base64."""
+    max_tokens: Annotated[int, Field(gt=0, lt=2**31)] | None = None
+    start: NonNegativeInt
+    stop: PositiveInt
+
+    @classmethod
+    def of(cls, span: ImageSpan) -> Self:
+        content = b64encode(span.image.read()).decode()
+        return cls(content=content, max_tokens=span.image.max_tokens, start=span.start, stop=span.stop)
+
+
 class NumberedRequest(Settings):
     """A generator's `Request`, with the number under which its client collects the answers."""
 
@@ -108,6 +124,12 @@ class NumberedRequest(Settings):
     sampling: Sampling
     seed: list[SeedInt] = Field(max_length=64)
     stops: list[NonNegativeInt] = Field(min_length=1, max_length=256)
+    images: list[SentImage] = []
+
+    @model_serializer(mode="wrap")
+    def _without_empty_images(self, serialize: Any) -> dict[str, Any]:
+        """A worker of an earlier release refuses the key `images`."""
+        return {key: value for key, value in serialize(self).items() if value or key != "images"}
 
 
 class SubmitCall(Settings):

@@ -2,13 +2,16 @@
 
 import os
 from base64 import b64decode
+from collections.abc import Sequence
 from typing import Any
 
 import httpx2
 import numpy as np
 
+from megalign.data.images.image import ImageSpan
 from megalign.errors import UserError
 from megalign.generation.generator import Completion
+from megalign.generation.servers.images import data_urls, with_one_token_per_image
 from megalign.generation.servers.inference_server import InferenceServer, ServerDescription, local_config
 from megalign.generation.settings import Sampling
 from megalign.rpc.endpoint import ApiKey, Endpoint, InputRefusedError, NotFoundError, ServerUnavailableError
@@ -50,6 +53,7 @@ class Sglang(InferenceServer):
 
     NAME, CONTEXT_FLAG = "SGLang", "--context-length, and its KV cache"
     VERSION = OLDEST_VERSION = (1, 0)
+    IMAGES_ADVICE = "Start it with --enable-multimodal"
     MIN_ROOM = 6
 
     def describe(self) -> ServerDescription:
@@ -76,7 +80,9 @@ class Sglang(InferenceServer):
             info["enable_return_routed_experts"],
         )
 
-    def sample(self, prompt: list[int], sampling: Sampling, seed: int) -> list[Completion]:
+    def sample(
+        self, prompt: list[int], sampling: Sampling, seed: int, images: Sequence[ImageSpan] = ()
+    ) -> list[Completion]:
         parameters = self.shared_parameters(sampling) | {
             "max_new_tokens": sampling.max_new_tokens,
             "min_new_tokens": 0,
@@ -87,6 +93,9 @@ class Sglang(InferenceServer):
         }
         body: dict[str, Any] = {"input_ids": prompt, "sampling_params": parameters, "lora_path": self.adapter}
         body |= {"return_logprob": True, "return_routed_experts": sampling.router_replay}
+        if images:
+            body |= {"input_ids": with_one_token_per_image(prompt, images), "image_data": data_urls(images)}
+            body["return_prompt_token_ids"] = True
         try:
             reply = self.endpoint.post("/generate", body)
         except InputRefusedError as error:
@@ -94,6 +103,9 @@ class Sglang(InferenceServer):
                 raise ServerUnavailableError(f"{error}: the server has lost the run's LoRA adapter") from None
             raise
         replies = reply if isinstance(reply, list) else [reply]
+        for each in replies if images else ():
+            if each["meta_info"].get("output_token_logprobs"):
+                self.check_prompt(prompt, images, each.get("prompt_token_ids"))
         return [self._answer(each["meta_info"], prompt, sampling.router_replay) for each in replies]
 
     def sleep(self, keep_weights: bool) -> None:

@@ -11,12 +11,22 @@ from typing import Any
 
 from megalign.generation.generator import Completion, Request
 from megalign.generation.servers.generation_server import GenerationServer
-from megalign.generation.servers.protocol import ANSWERS, CollectCall, NumberedRequest, SubmitCall, decode_answer
+from megalign.generation.servers.protocol import (
+    ANSWERS,
+    CollectCall,
+    NumberedRequest,
+    SentImage,
+    SubmitCall,
+    decode_answer,
+)
 from megalign.generation.settings import Sampling
 from megalign.platform.thread_pool import DaemonThreadPool
 from megalign.rpc.endpoint import Endpoint, InputRefusedError, ServerUnavailableError
 from megalign.rpc.triton_client import WorkerRequirements, call, encode_messages, infer
 from megalign.settings import narrow_to
+
+CALL_IMAGE_BYTES = 2**24
+"""Requests are sent together until their images take this many bytes, which keeps a call within Triton's limit."""
 
 
 class TritonPolicy(GenerationServer):
@@ -38,7 +48,9 @@ class TritonPolicy(GenerationServer):
         url, timeout, number = self.endpoint.url, self.endpoint.timeout, next(self._numbers)
         sampling, stops = narrow_to(request.sampling, Sampling), list(request.stop_tokens or self.stops)
         fields = {"number": number, "prompt": request.prompt, "sampling": sampling, "stops": stops}
-        message = NumberedRequest.model_validate(fields | {"seed": request.seed})
+        message = NumberedRequest.model_validate(
+            fields | {"seed": request.seed, "images": list(map(SentImage.of, request.images))}
+        )
         self._outcomes[number] = future = Future[dict[str, Any]]()
         self._unsent.append(message)
         self._submitter.submit(self._submit_unsent)
@@ -61,12 +73,23 @@ class TritonPolicy(GenerationServer):
         super().close()
 
     def _submit_unsent(self) -> None:
-        if requests := [self._unsent.popleft() for _ in range(len(self._unsent))]:
+        while requests := self._take_unsent():
             numbers = [request.number for request in requests]
             with self._failing(numbers):
                 call(self.endpoint, SubmitCall(client=self._name, requests=requests))
                 self._accepted.update(numbers)
                 self._collector.submit(self._collect)
+
+    def _take_unsent(self) -> list[NumberedRequest]:
+        """Remove and return the requests of one call."""
+        requests: list[NumberedRequest] = []
+        size = 0
+        while self._unsent:
+            size += sum(len(image.content) for image in self._unsent[0].images)
+            if requests and size > CALL_IMAGE_BYTES:
+                break
+            requests.append(self._unsent.popleft())
+        return requests
 
     def _collect(self) -> None:
         while waiting := [number for number in self._accepted.copy() if self._is_waiting(number)]:

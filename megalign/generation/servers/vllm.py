@@ -1,13 +1,16 @@
 """Generate with a vLLM server."""
 
 from base64 import b64decode
+from collections.abc import Sequence
 from io import BytesIO
 from typing import Any
 
 import numpy as np
 
+from megalign.data.images.image import ImageSpan
 from megalign.errors import UserError
 from megalign.generation.generator import Completion
+from megalign.generation.servers.images import data_urls, with_placeholders
 from megalign.generation.servers.inference_server import InferenceServer, ServerDescription, local_config
 from megalign.generation.settings import Sampling
 from megalign.rpc.endpoint import NotFoundError, ServerUnavailableError
@@ -30,6 +33,7 @@ class Vllm(InferenceServer):
 
     NAME, CONTEXT_FLAG = "vLLM", "--max-model-len"
     VERSION, OLDEST_VERSION = (0, 36), (0, 35)
+    IMAGES_ADVICE = "Images need vLLM 0.36 or later, started without --language-model-only"
 
     def describe(self) -> ServerDescription:
         url, get = self.endpoint.url, self.endpoint.get
@@ -57,10 +61,10 @@ class Vllm(InferenceServer):
         returns_experts = config["aux_output_config"]["enable_return_routed_experts"]
         return ServerDescription(name, context, label, dtype, local_config(name), returns_experts)
 
-    def sample(self, prompt: list[int], sampling: Sampling, seed: int) -> list[Completion]:
-        body: dict[str, Any] = self.shared_parameters(sampling) | {
-            "model": self.adapter,
-            "prompt": prompt,
+    def sample(
+        self, prompt: list[int], sampling: Sampling, seed: int, images: Sequence[ImageSpan] = ()
+    ) -> list[Completion]:
+        parameters = self.shared_parameters(sampling) | {
             "max_tokens": sampling.max_new_tokens,
             "seed": seed,
             "stop": sampling.stop[:MAX_STOP_STRINGS],
@@ -68,14 +72,14 @@ class Vllm(InferenceServer):
             "ignore_eos": True,
             "watermarking": False,
             "logprobs": 0,
-            "return_token_ids": True,
-            "return_weight_versions": self.target is not None,
         }
-        try:
-            choices = self.endpoint.post("/v1/completions", body)["choices"]
-        except NotFoundError as error:
-            raise ServerUnavailableError(f"{error}: the server has lost the run's LoRA adapter") from None
-        return [self._answer(choice, prompt, sampling.router_replay) for choice in choices]
+        if images:
+            return self._sample_with_images(prompt, images, parameters, sampling.router_replay)
+        body = parameters | {"prompt": prompt, "return_weight_versions": self.target is not None}
+        return [
+            self._answer(choice, choice["logprobs"]["token_logprobs"], prompt, sampling.router_replay)
+            for choice in self._post_prompt("/v1/completions", body)["choices"]
+        ]
 
     def sleep(self, keep_weights: bool) -> None:
         self.endpoint.post(f"/sleep?level={1 if keep_weights else 2}")
@@ -83,9 +87,34 @@ class Vllm(InferenceServer):
     def wake(self) -> None:
         self.endpoint.post("/wake_up")
 
-    def _answer(self, choice: dict[str, Any], prompt: list[int], router_replay: bool) -> Completion:
-        logprobs, spans = choice["logprobs"]["token_logprobs"], choice.get("weight_versions")
-        answer = self.completion(choice["token_ids"], logprobs, choice["finish_reason"], spans)
+    def _sample_with_images(
+        self, prompt: list[int], images: Sequence[ImageSpan], parameters: dict[str, Any], router_replay: bool
+    ) -> list[Completion]:
+        """Use the only route that takes token ids together with images. Development mode turns it on."""
+        body = {
+            "token_ids": with_placeholders(prompt, images, self.requirements.model.image_processor, self.tokenizer),
+            "content_parts": [{"type": "image_url", "url": url} for url in data_urls(images)],
+            "sampling_params": parameters,
+        }
+        reply = self._post_prompt("/inference/v1/generate", body)
+        # A request that a refit has aborted before it began has no answer to distrust.
+        if any(choice["token_ids"] for choice in reply["choices"]):
+            self.check_prompt(prompt, images, reply.get("prompt_token_ids"))
+        return [
+            self._answer(choice, [each["logprob"] for each in choice["logprobs"]["content"]], prompt, router_replay)
+            for choice in reply["choices"]
+        ]
+
+    def _post_prompt(self, route: str, body: dict[str, Any]) -> Any:
+        try:
+            return self.endpoint.post(route, body | {"model": self.adapter, "return_token_ids": True})
+        except NotFoundError as error:
+            raise ServerUnavailableError(f"{error}: the server has lost the run's LoRA adapter") from None
+
+    def _answer(
+        self, choice: dict[str, Any], logprobs: list[float], prompt: list[int], router_replay: bool
+    ) -> Completion:
+        answer = self.completion(choice["token_ids"], logprobs, choice["finish_reason"], choice.get("weight_versions"))
         if not router_replay:
             return answer
         encoded = choice["routed_experts"]

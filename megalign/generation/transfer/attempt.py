@@ -16,6 +16,7 @@ from megalign.bridge.stream import Content, Selection, WeightStream
 from megalign.errors import MegalignError, UserError
 from megalign.generation.transfer.target import RefitTarget, ServerProfile
 from megalign.hf.checkpoint import HfCheckpoint
+from megalign.hf.families import is_vision
 from megalign.platform import ranks, signals
 from megalign.platform.device import CUDA
 from megalign.rpc.endpoint import ServerUnavailableError
@@ -142,7 +143,9 @@ class RefitAttempt:
         """Read the weights as the servers name them. `check_complete` must follow, once all stages have done so."""
 
         def count(named: tuple[str, Tensor]) -> tuple[str, Tensor]:
-            self._tensors_read += self.weights.place.is_first if own_stage else ranks.rank() == 0
+            # Which of a vision tower's tensors are sent depends on which are trained.
+            if not is_vision(named[0]):
+                self._tensors_read += self.weights.place.is_first if own_stage else ranks.rank() == 0
             return named
 
         selection = Selection(self.content, own_stage, copy, in_flight.allocate)

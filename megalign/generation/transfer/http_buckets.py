@@ -93,11 +93,14 @@ def encode_buckets(
 class WeightReceiver:
     """The buffer in CPU memory that collects one version's weights until all of them have arrived."""
 
-    def __init__(self, version: int, shapes: Mapping[str, tuple[int, ...]]) -> None:
-        self.version, self.shapes = version, shapes
+    def __init__(
+        self, version: int, shapes: Mapping[str, tuple[int, ...]], optional: Mapping[str, tuple[int, ...]]
+    ) -> None:
+        """The tensors of `shapes` must all arrive. Those of `optional`, which are a vision tower's, may."""
+        self.version, self.required, self.shapes = version, shapes, {**shapes, **optional}
         self.next_bucket = 0
         self.tensors: dict[str, Tensor] = {}
-        self.received = dict.fromkeys(shapes, 0)
+        self.received = dict.fromkeys(self.shapes, 0)
 
     def add(self, message: RefitCall, content: NDArray[np.uint8]) -> None:
         """Copy one bucket's `content` [bytes] into the tensors.
@@ -116,7 +119,8 @@ class WeightReceiver:
             self._copy_chunk(chunk, content[used : used + chunk.size])
             used += chunk.size
         self.next_bucket += 1
-        if message.last and (incomplete := [name for name in self.shapes if not self._is_complete(name)]):
+        expected = {**self.required, **self.tensors} if message.last else {}
+        if incomplete := [name for name in expected if not self._is_complete(name)]:
             raise UserError(f"{len(incomplete)} tensors are missing or incomplete, such as {incomplete[0]}")
 
     def _copy_chunk(self, chunk: TensorChunk, content: NDArray[np.uint8]) -> None:

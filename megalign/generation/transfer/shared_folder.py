@@ -3,11 +3,10 @@
 import json
 import shutil
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
 from functools import cached_property, partial
-from itertools import chain
 from operator import methodcaller
 from pathlib import Path
 from uuid import uuid4
@@ -76,23 +75,29 @@ class FolderTransport(Transport):
 
     def _write_model(self, attempt: RefitAttempt, folder: Path) -> None:
         place, in_flight = attempt.weights.place, InFlight()
-        tensors: Iterator[tuple[str, Tensor]] = attempt.read(own_stage=True, in_flight=in_flight)
-        if ranks.rank() == 0:
-            # A server loads the whole of a multimodal model again, so the folder needs its vision tower too.
-            unused = find_unused(self._model) if self._model.is_multimodal else {}
-            unused_tensors, files = carry_unused((), self._files, unused, self._model)
-            tensors = chain(tensors, unused_tensors)
-        index: dict[str, str] = {}
-        if place.is_first:
+
+        def write(tensors: Iterable[tuple[str, Tensor]], prefix: str) -> dict[str, str]:
+            """Return the name of the file to which each tensor has been written."""
+            written: dict[str, str] = {}
             for bucket in pack(tensors):
-                name = f"stage{place.stage}-{len(index):06}.safetensors"
-                index |= {info.name: name for info in bucket.contents}
+                name = f"{prefix}-{len(written):06}.safetensors"
+                written |= {info.name: name for info in bucket.contents}
                 in_flight.start(len(bucket.data), partial(self._start_file, attempt, bucket, folder / name))
                 del bucket
             in_flight.wait()
+            return written
+
+        tensors = attempt.read(own_stage=True, in_flight=in_flight)
+        index = write(tensors, f"stage{place.stage}") if place.is_first else {}
         deque(tensors, maxlen=0)
         index = {name: file for part in ranks.gather_on_host(index) for name, file in part.items()}
         attempt.check_complete()
+        if ranks.rank() == 0:
+            # A server loads the whole of a multimodal model again, so it needs the frozen part of its vision tower too.
+            unused = find_unused(self._model) if self._model.is_multimodal else {}
+            frozen = {name: tensor for name, tensor in unused.items() if name not in index}
+            frozen_tensors, files = carry_unused((), self._files, frozen, self._model)
+            index |= write(frozen_tensors, "frozen")
         attempt.share_failures()
         if ranks.rank() == 0 and attempt.targets:
             with self._failing_all(attempt):

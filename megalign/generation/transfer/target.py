@@ -38,7 +38,7 @@ class ServerProfile:
         modules = {name.rpartition(".")[2] for name in adapters.targets}
         allowed = {part for name in self.lora_modules or modules for part in (name, *FUSED_PROJECTIONS.get(name, ()))}
         model = adapters.model
-        is_plain = not (adapters.full or model.experts or model.recurrent or model.latent)
+        is_plain = not (adapters.full or adapters.vision_modules or model.experts or model.recurrent or model.latent)
         return is_plain and adapters.rank <= self.max_lora_rank and modules <= allowed
 
 
