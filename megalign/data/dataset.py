@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from megalign.data.cache import load_or_tokenise
-from megalign.data.groups import NO_STOP_TOKEN, UNUSABLE, UNUSED_MEDIA, RowEncoder
+from megalign.data.groups import NO_IMAGE, NO_STOP_TOKEN, UNUSABLE, UNUSED_MEDIA, RowEncoder
 from megalign.data.order import BatchOrder
 from megalign.data.prompts import Prompt
 from megalign.data.readers.sources import INLINE_PATH, InlineSource, find_source
@@ -139,6 +139,8 @@ class Dataset(Sequence[Group]):
             problem = f"the chat template leaves out {name}"
             if name == NO_STOP_TOKEN:
                 problem = "a scored turn has no stop token, so the model will not learn to stop there"
+            elif name == NO_IMAGE:
+                problem = "<image> stays text, because there is no image (data.columns.images names their column)"
             elif name == UNUSED_MEDIA:
                 problem = f"{name} is ignored, and the model gets only the text (see docs/images.md#bad-input)"
             rows = "1 row" if count == 1 else f"{count:,} rows"
@@ -160,7 +162,8 @@ def _lengths_at(starts: NDArray[np.int64], indices: NDArray[np.int64]) -> NDArra
 def _describe_counts(counts: RowCounts) -> list[str]:
     details = {UNUSABLE: f"{UNUSABLE}, such as {counts.examples.get(UNUSABLE)}"}
     dropped = [f"{count:,} dropped ({details.get(reason, reason)})" for reason, count in counts.dropped.items()]
-    phrases = {NO_STOP_TOKEN: f"without {NO_STOP_TOKEN}", UNUSED_MEDIA: f"with {UNUSED_MEDIA} that is ignored"}
+    phrases = {name: f"without {name}" for name in (NO_STOP_TOKEN, NO_IMAGE)}
+    phrases[UNUSED_MEDIA] = f"with {UNUSED_MEDIA} that is ignored"
     omitted = [
         f"{count:,} {phrases.get(name, f'with {name} that the chat template leaves out')}"
         for name, count in counts.omitted.items()

@@ -22,7 +22,7 @@ from megalign.data.fields import (
 )
 from megalign.data.images.loading import ImageLoader, looks_like_image
 from megalign.data.images.parts import image_parts, map_images
-from megalign.data.images.rows import RowImages, other_media
+from megalign.data.images.rows import PLACEHOLDER, RowImages, has_media_column, other_media
 from megalign.data.location import BadRowError, Row, RowLocation, Rows, RowWithoutNulls
 from megalign.data.prompts import Prompt, data_source_of
 from megalign.data.records import LABEL_KEYS, Answer, Record, read_prompt, read_record, read_tools
@@ -40,6 +40,8 @@ NO_STOP_TOKEN = "a stop token"
 """What is reported as left out of a row that has a scored turn which no stop token ends."""
 UNUSED_MEDIA = "a column of images, video or audio"
 """What is reported as left out of a row that is read as text, although it seems to have more."""
+NO_IMAGE = "an image for a placeholder"
+"""What is reported as left out of a row that spells `<image>` but has no images."""
 UNPAIRED_FORMATS = ("completion", "messages", "sharegpt")
 """The formats in which `label` judges the answer. In the others it may be a class, or the answer to a question."""
 BAD_ANSWER_LABELS = ("false", "rejected", "undesirable")
@@ -207,21 +209,23 @@ class RowEncoder:
         return EncodedRow("prompts", [[prompt]])
 
     def _record_with_images(self, record: Record, row: Row) -> tuple[Record, list[str]]:
-        """Put a row's images in its prompt and answers. Also return `[UNUSED_MEDIA]` if its column is left out."""
+        """Put a row's images in its prompt and answers. Also return what `_media_warnings` finds."""
         answers: list[Answer] = []
         prompt, unused = record.prompt, list[str]()
         for answer in record.answers:
             if isinstance(answer, str):
                 answers.append(answer)
-                unused = self._unused_media([], row)
+                unused = self._media_warnings([], row)
             else:
                 chat, unused = self._chat_with_images(record.prompt + answer, row)
+                if answers and prompt != chat[: len(record.prompt)]:
+                    raise ValueError("the row's answers do not have the same number of placeholders for images")
                 prompt = chat[: len(record.prompt)]
                 answers.append(chat[len(record.prompt) :])
         return replace(record, prompt=prompt, answers=answers), unused
 
     def _chat_with_images(self, chat: list[Message], row: Row) -> tuple[list[Message], list[str]]:
-        """Put a row's images in a chat. Also return `[UNUSED_MEDIA]` if its column is left out."""
+        """Put a row's images in a chat. Also return what `_media_warnings` finds."""
         if self.reads_images:
             if kind := other_media(chat, row):
                 raise ValueError(f"{kind} is not supported, only text and images")
@@ -234,10 +238,15 @@ class RowEncoder:
                 if self.trace
                 else "there is an image, but data.columns.images is empty, which turns images off"
             )
-        return chat, self._unused_media(chat, row)
+        return chat, self._media_warnings(chat, row)
 
-    def _unused_media(self, chat: list[Message], row: Row) -> list[str]:
+    def _media_warnings(self, chat: list[Message], row: Row) -> list[str]:
+        """Return `[UNUSED_MEDIA]` or `[NO_IMAGE]` if a chat that has no images was probably meant to have some."""
         if not self.images.is_enabled or image_parts(chat):
+            return []
+        if self.reads_images and any(each["role"] == "user" and PLACEHOLDER in each["content"] for each in chat):
+            return [NO_IMAGE]
+        if "images" not in self.settings.columns and not has_media_column(row):
             return []
         values = self.images.column(row)
         has_images = bool(values) if self.reads_images else any(map(looks_like_image, values))

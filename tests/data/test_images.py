@@ -394,6 +394,8 @@ def test_a_text_model_refuses_image_parts_and_warns_of_a_column(tiny_vision, tmp
     assert [len(sample.images) for (sample,) in load(tiny_vision(), path)] == [0, 1]
     ignored = load(tiny_vision(), path, columns={"images": ""})
     assert not (ignored.has_images or ignored.warnings())
+    (warning,) = load(tiny_vision(), write_rows(tmp_path, ask(prompt="<image>", photo="cat.png"))).warnings()
+    assert "<image> stays text, because there is no image (data.columns.images" in warning
 
 
 def test_the_cache_notices_changed_images_and_processor_settings(tiny_vision, tmp_path):

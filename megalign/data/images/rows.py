@@ -144,6 +144,11 @@ class RowImages:
         return converted
 
 
+def has_media_column(row: Row) -> bool:
+    """Return whether a row has a column that is named for images, video or audio."""
+    return any(str(key).strip().lower().removesuffix("s") in ("image", *OTHER_MEDIA) for key in row)
+
+
 def other_media(chat: list[Message], row: Row) -> str | None:
     """Return `video` or `audio` if a row attaches one as LLaMA-Factory and verl do, with a column and a placeholder."""
     fields = plain_keys(row)
