@@ -13,6 +13,9 @@ from megalign.rewards.settings import RewardSource
 from megalign.rpc.settings import is_url
 from megalign.settings import Settings
 
+OTHER_NAMES = {"learning_rate": "lr", "max_grad_norm": "clip", "output_dir": "output", "num_generations": "samples"}
+"""Our names for some of TRL's keys, which are too unlike them to be suggested otherwise."""
+
 
 def is_section(annotation: Any) -> bool:
     return isinstance(annotation, type) and issubclass(annotation, Settings)
@@ -100,7 +103,7 @@ def check_keys(given: dict[str, Any], sections: dict[str, Any], prefix: str = ""
         if name not in sections and isinstance(value, dict) and value:
             check_keys(value, {}, f"{key}.", known)
         elif name not in sections:
-            same_name = [other for other in known if other.endswith(f".{name}")]
+            same_name = [other for other in known if f".{other}".endswith(f".{OTHER_NAMES.get(name, name)}")]
             raise UserError(f"unknown key {key}; the nearest known one is {closest_match(key, same_name or known)}")
         elif is_section(annotation) and isinstance(value, dict):
             check_keys(value, fields_of(annotation), f"{key}.", known)

@@ -18,6 +18,7 @@ from megalign.bridge.quantize_settings import RANGES_FILE, InputRanges, Quantiza
 from megalign.bridge.quantizers import Quantizers
 from megalign.bridge.settings import Kernels, Lora, Parallel, Vision
 from megalign.bridge.stream import Selection, WeightStream
+from megalign.data.images.image import Image, ImageSpan
 from megalign.data.sample import Group, has_images
 from megalign.engine.batch import Totals
 from megalign.engine.heads.kl import TeacherOutputs
@@ -226,6 +227,10 @@ class Engine:
         _, trees = self._passes.runner.packing_cache.prefetch(self._passes.routed(groups))
         if has_images(groups) and self._model.has_loaded_tower:
             self._model.tower.prefetch(own_images(trees))
+
+    def locate_images(self, tokens: Sequence[int], images: Sequence[Image]) -> tuple[ImageSpan, ...]:
+        """Return the `images` argument of a `Sample`, given the token ids that the model's processor has made."""
+        return self._spec.checkpoint.image_processor.locate(tokens, images)
 
     @property
     def vision_tower(self) -> VisionTower:

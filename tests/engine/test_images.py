@@ -159,6 +159,7 @@ def count_images(layout, folder, groups):
         engine.forward_backward(groups, lambda out, batch: Loss(batch.token_mean(out.logprobs)))
         counts[train] = engine.vision_tower.images_computed, set(arrays(engine.hf_gradients()))
     span = groups[0][0].images[0]
+    assert engine.locate_images(groups[0][0].tokens, [Image.open(A)]) == (span,)
     wrong = Sample(groups[0][0].tokens, groups[0][0].mask, images=[ImageSpan(span.image, span.start, span.stop - 1)])
     with pytest.raises(UserError, match="image tokens, but its span"):
         engine.forward([[wrong]])

@@ -28,7 +28,7 @@ class VisionArchitecture:
     def of(cls, stored: Mapping[str, Any]) -> Self | None:
         """Read a parsed `config.json`. Return None if the model has no tower, or none that is implemented."""
         family = VISION_FAMILIES.get(stored["model_type"])
-        return family and cls(family, AutoConfig.for_model(**without_quantization(stored)))
+        return cls(family, AutoConfig.for_model(**without_quantization(stored))) if family else None
 
     @property
     def image_token(self) -> int:
