@@ -39,6 +39,7 @@ def test_text_stays_text_and_saved_settings_load_again(text, tmp_path):
     [
         ("optim.lrr=1", "unknown key optim.lrr; the nearest known one is optim.lr"),
         ("lr=1", "nearest known one is optim.lr"),
+        ("optim.learning_rate=1", "nearest known one is optim.lr"),
         ("beta=1", "nearest known one is dpo.beta"),
         ("paralel.tp=2", "nearest known one is parallel.tp"),
         ("recipe.beta=1", "unknown key recipe.beta"),
