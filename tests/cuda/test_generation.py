@@ -10,14 +10,16 @@ from megalign import Sampling
 from tests import reference
 from tests.cuda.gpus import counting_syncs, on_gpus
 from tests.generation.test_decoding import reference_logprobs
+from tests.generation.test_images import assert_logprobs, prompts_of
 from tests.models import FAMILIES, MORE_FAMILIES
 from tests.ranks import full
+from tests.vision import load_vision
 
 PROMPTS, SAMPLING = [list(range(2, 20)), [0, 1, 9]], Sampling(samples=3, max_new_tokens=9)
 QUICK = ["qwen2", "qwen3_5_text"]
 
 
-def generate_with_graphs(folder, precision):
+def generate_with_graphs(folder, precision, prompts=PROMPTS, images=None):
     from megalign import HfGenerator
     from megalign.hf.checkpoint import HfCheckpoint
 
@@ -28,7 +30,7 @@ def generate_with_graphs(folder, precision):
         mock.patch.object(graph, "replay", autospec=True, side_effect=graph.replay) as replay,
         counting_syncs() as syncs,
     ):
-        answers = generator.generate(PROMPTS, SAMPLING)
+        answers = generator.generate(prompts, SAMPLING, images=images)
     return answers, replay.call_count, syncs
 
 
@@ -60,3 +62,12 @@ def test_replayed_graphs_give_the_log_probs_of_transformers(family, tiny):
         assert np.abs(sampled - exact).mean() < 2 * rounding
     else:
         np.testing.assert_allclose(sampled, exact, atol=1e-4)
+
+
+@pytest.mark.parametrize("family", [full("qwen3_vl"), full("qwen3_5"), full("gemma3"), full("idefics3")])
+def test_replayed_graphs_continue_after_images(family, tiny_vision):
+    folder = tiny_vision(family)
+    inputs, prompts, images = prompts_of(folder)
+    ((groups, replays, _),) = on_gpus({}, generate_with_graphs, folder, "fp32", prompts, images)
+    assert replays >= 3
+    assert_logprobs(load_vision(folder), inputs, groups)
