@@ -116,6 +116,12 @@ def _needed_context(job: Job) -> tuple[int, str]:
     return min(limit, prompt + answer), f"the longest prompt of {name} has {prompt}, and max_new_tokens is {answer}"
 
 
+def may_send_images(job: Job) -> bool:
+    """Return whether a prompt may have images. An environment or an agent may show some that are not in the data."""
+    has_images = job.run.rollout.user_code or any(data.has_images for data in job.data.named().values())
+    return bool(has_images and job.checkpoint.vision)
+
+
 def _keeps_weights_asleep(model: HfCheckpoint) -> bool:
     """Return whether a sleeping server has to keep its weights. A refit leaves out a frozen tower, for example."""
     return model.is_multimodal
@@ -128,9 +134,7 @@ def _own_servers(job: Job, folder: Path, context: RunContext) -> Iterator[tuple[
     context.print(f"starting {settings.engine}; its logs are in {folder}")
     with _loadable_model(job, folder / "model") as path:
         tp = settings.server.tp if CUDA else 1
-        # An environment or an agent may show images that are not in the data.
-        has_images = settings.user_code or any(data.has_images for data in job.data.named().values())
-        processor = model.image_processor if model.vision and has_images else None
+        processor = model.image_processor if may_send_images(job) else None
         command = server_command(job.run, str(path), tp, CUDA, _keeps_weights_asleep(model), image_processor=processor)
         with colocated_servers(command, settings.server, folder) as (urls, token):
             yield urls, ApiKey(token, "another program may have taken the server's port")

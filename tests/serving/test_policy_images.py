@@ -1,5 +1,6 @@
 """A policy worker of a vision-language model: images in requests and in chats, and refits of its tower."""
 
+import json
 from base64 import b64encode
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -17,9 +18,10 @@ from megalign.hf.checkpoint import HfCheckpoint
 from megalign.rpc.endpoint import InputRefusedError
 from tests.generation.refit_targets import policy_client, sender_to, small_buckets
 from tests.generation.test_images import GREEN, MESSAGES, RED, SAMPLING, assert_logprobs, prompts_of
-from tests.online import online_run, prompts_with_images
+from tests.online import REWARDS, online_run, prompts_with_images
 from tests.ranks import on_ranks
 from tests.runs import metrics_of, train_all
+from tests.training.test_evaluation import evaluate_all
 from tests.vision import load_vision, picture
 from tests.workers import Served
 
@@ -132,3 +134,17 @@ def test_grpo_with_images_trains_through_the_worker(worker, folder, tmp_path):
         assert len(lines) == 3
         assert min(line["grad_norm"] for line in lines) > 0
         assert max(line["logprob_gap"] for line in lines) < 1e-3
+
+
+def test_an_evaluation_with_refit_sends_the_models_own_tower(worker, tiny_vision, tmp_path):
+    prompts_with_images(tmp_path)
+    keys = ["grpo", f"model={tiny_vision('qwen3_vl', 1)}", f"data.eval={tmp_path / 'rows.jsonl'}", "precision=fp32"]
+    keys += [f"rewards={REWARDS}:checksum", "rollout.max_new_tokens=12"]
+    remote = [*keys, f"output={tmp_path / 'remote'}", "rollout.engine=triton", f"rollout.urls={worker.url}"]
+    on_ranks({}, evaluate_all, [remote], True)
+    on_ranks({}, evaluate_all, [[*keys, f"output={tmp_path / 'local'}"]])
+    found, expected = (
+        [json.loads(line)["tokens"] for line in (tmp_path / name / "answers.jsonl").read_text().splitlines()]
+        for name in ("remote", "local")
+    )
+    assert found == expected

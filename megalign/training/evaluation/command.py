@@ -1,17 +1,22 @@
 """`megalign eval`: score a model on a method's held-out sets, without training data or an optimizer."""
 
 import time
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing, suppress
 from functools import partial
 from pathlib import Path
 
+from torch import Tensor
+
 from megalign.bridge.settings import Parallel
-from megalign.bridge.stream import PipelinePlace, WeightStream
+from megalign.bridge.stream import PipelinePlace, Selection, WeightStream
 from megalign.config.loading import load_stored, parse_stored
 from megalign.config.run import RunConfig
 from megalign.errors import OutOfMemoryError, UserError, first_line
 from megalign.generation.generator import FixedWeightsGenerator
 from megalign.hf.architecture import SCORE_HEAD
+from megalign.hf.checkpoint import HfCheckpoint
+from megalign.hf.families import is_vision
 from megalign.hf.run_checkpoints import description_folder
 from megalign.monitoring.console import evaluation_table
 from megalign.platform import ranks
@@ -30,7 +35,7 @@ from megalign.training.evaluation.held_out import score_part
 from megalign.training.evaluation.statistics import Statistics
 from megalign.training.job import Job
 from megalign.training.run_folder import RunFolder, is_run_config
-from megalign.training.servers import connect_servers
+from megalign.training.servers import connect_servers, may_send_images
 
 PROGRESS_SECONDS = 30
 
@@ -161,7 +166,22 @@ def _build_recipe(job: Job, folder: EvalFolder, keep_weights: bool, context: Run
     sampler = build_sampler(job, tuple, rewards, toolbox, context, servers.generator, engine=policy)
     if sampler:
         stack.callback(sampler.close)
-        weights = () if keep_weights else policy.hf_weights(quantized=True) if policy else stored
+        weights: Iterable[tuple[str, Tensor]] = ()
+        if not keep_weights:
+            weights = policy.hf_weights(quantized=True) if policy else stored
+            if run.rollout.urls and may_send_images(job):
+                weights = _with_stored_tower(WeightStream.of(weights), model)
         sampler.generator = FixedWeightsGenerator(sampler.generator, weights)
     tracer = build_tracer(job, policy, toolbox, context) if policy else None
     return build_recipe(job, {POLICY: None} | engines, sampler, tracer)
+
+
+def _with_stored_tower(weights: WeightStream, model: HfCheckpoint) -> WeightStream:
+    """Add the whole vision tower to a refit, since a server may have started from a model with another one."""
+
+    def read(selection: Selection) -> Iterator[tuple[str, Tensor]]:
+        yield from (named for named in weights.read(selection) if not is_vision(named[0]))
+        if not selection.own_stage or weights.place.stage == weights.place.stages - 1:
+            yield from model.vision_tensors()
+
+    return WeightStream(read, weights.place)
