@@ -18,12 +18,69 @@ from megalign.hf.architecture import (
     is_frozen,
     layer_index,
 )
+from megalign.hf.vision.architecture import TrainedPart, VisionArchitecture
+from megalign.hf.vision.tower import GPU_TRAINING_BATCH_BYTES
 from megalign.platform.device import GPU_HEAD_COLUMNS, HOST_CHUNK_ELEMENTS
 
 MANY_MICROBATCHES = 1024
 """A number of microbatches that fills any pipeline."""
 PROCESS_BYTES = 4 * 2**30
 """An allowance for a rank's libraries and its CUDA context in host memory."""
+
+
+@dataclass(frozen=True)
+class TowerWorkload:
+    """A vision tower, of which every rank holds a whole copy, and the images that it is given."""
+
+    architecture: VisionArchitecture
+    train: TrainedPart = "none"
+    largest_image: int = 0
+    """The image tokens of the largest image."""
+    step_tokens: float | None = None
+    """The image tokens of all the distinct images in one step, if they are known."""
+    others: tuple[VisionArchitecture, ...] = ()
+    """The further frozen towers on each rank, such as a teacher's. They are never offloaded."""
+
+    @cached_property
+    def parameters(self) -> int:
+        return sum(map(math.prod, self.architecture.shapes.values()))
+
+    @cached_property
+    def held_parameters(self) -> int:
+        """The parameters of this tower and of the `others`."""
+        return self.parameters + sum(math.prod(shape) for other in self.others for shape in other.shapes.values())
+
+    @cached_property
+    def trained_parameters(self) -> int:
+        return sum(map(math.prod, self.architecture.trained_shapes(self.train).values()))
+
+    @cached_property
+    def largest_trained(self) -> int:
+        """The size of the largest tensor that learns."""
+        return max(map(math.prod, self.architecture.trained_shapes(self.train).values()), default=0)
+
+    @property
+    def layer_elements(self) -> int:
+        """The activations of one of the encoder's layers, for each patch."""
+        encoder = self.architecture.config.vision_config
+        # RoPE makes copies of the queries and the keys.
+        copies = 10 if self.architecture.family.default_rope_sections else 8
+        return int(copies * encoder.hidden_size + 2 * encoder.intermediate_size)
+
+    @property
+    def pixel_elements(self) -> int:
+        """The size of one patch of the tower's input."""
+        encoder = self.architecture.config.vision_config
+        return int(3 * encoder.patch_size**2 * getattr(encoder, "temporal_patch_size", 1))
+
+    @property
+    def saved_elements(self) -> int:
+        """The activations that the tower saves for its backward pass, for each patch."""
+        encoder = self.architecture.config.vision_config
+        projector = 3 * int(encoder.hidden_size) * self.architecture.levels
+        layers = getattr(encoder, "depth", None) or encoder.num_hidden_layers
+        everything = projector + layers * self.layer_elements + self.pixel_elements
+        return {"none": 0, "projector": projector, "all": int(everything)}[self.train]
 
 
 @dataclass(frozen=True)
@@ -45,6 +102,8 @@ class Workload:
     """Other models that are trained in turn with this one, such as a critic."""
     teachers: tuple["Workload", ...] = ()
     """Frozen models whose hidden states are kept for this model's loss."""
+    tower: TowerWorkload | None = None
+    """The vision tower, unless the run never loads one."""
     count_cache: dict[object, tuple[float, float]] = field(default_factory=dict, init=False, compare=False, repr=False)
     """A cache of the parameter counts under each layout, which a search over layouts asks for many times."""
 
@@ -103,6 +162,8 @@ class CostEstimate:
     offload: bool = False
     step_tokens: float | None = None
     """The tokens of one replica in one step, if its microbatches are not all full."""
+    token_budget: int | None = None
+    """The tokens up to which a microbatch may be filled, if that is not `tokens`."""
 
     @cached_property
     def memory(self) -> list[Memory]:
@@ -141,6 +202,7 @@ class CostEstimate:
         blocks = parts - (sparse if model.experts and not model.experts.shared_width else 0)
         collectives = 2 * forwards + (3 if parallel.sequence else 2)
         dense, expert = self._elements(0, trainable_only=True)
+        dense += self._trained_in_tower
         return {
             "tp": blocks * collectives * tokens * token_bytes * _ring_fraction(parallel.tp),
             "cp": tokens * context / parallel.pp,
@@ -240,7 +302,7 @@ class CostEstimate:
         work = self.work
         # What is idle waits in host memory, which is the same memory on a CPU.
         idle = 0 if work.on_gpu else self.idle_bytes(rank)
-        peaks = [self.training_peak(rank), work.generator_bytes]
+        peaks = [self.training_peak(rank)]
         if work.reference and not work.adapters and (work.on_gpu or self._replicas > 1):
             peaks.append(self.resident_state(rank).weights + self.forward_peak(rank))
         for other in self._estimates(work.other_trained):
@@ -253,7 +315,57 @@ class CostEstimate:
             saved = (tokens / self.parallel.cp + head) * token_bytes if rank == self.parallel.pp - 1 else 0
             weights = teacher.resident_state(rank).weights if work.on_gpu else 0
             peaks += [saved + weights + teacher.forward_peak(rank), saved + self.training_peak(rank)]
-        return replace(self.resident_state(rank), activations=idle + work.server_bytes + max(peaks))
+        peak = max(self._peak_with_images(max(peaks)), work.generator_bytes)
+        own, tower = self.resident_state(rank), self._tower_state()
+        return Memory(
+            own.weights + tower.weights,
+            own.gradients + tower.gradients,
+            own.optimizer + tower.optimizer,
+            idle + work.server_bytes + peak + tower.activations,
+        )
+
+    @property
+    def _trained_in_tower(self) -> int:
+        return self.work.tower.trained_parameters if self.work.tower else 0
+
+    @property
+    def _feature_elements(self) -> float:
+        """The size of the features of a replica's images in one step. Each of its ranks holds them all."""
+        if not (tower := self.work.tower):
+            return 0
+        tokens = max(tower.largest_image, (tower.step_tokens or 0) / (self.parallel.dp or 1))
+        return tokens * tower.architecture.levels * tower.architecture.hidden_size
+
+    def _tower_state(self) -> Memory:
+        """Return what the vision towers hold between passes. On a CPU, that includes the cache of features."""
+        work, trained = self.work, self._trained_in_tower
+        weights = work.element_bytes * work.tower.held_parameters if work.tower else 0
+        optimizer = (8 if work.element_bytes == 4 else 12) * trained / self._replicas
+        cache = 0 if work.on_gpu else work.element_bytes * self._feature_elements
+        return Memory(weights, 4 * trained, 0 if self.offload and work.on_gpu else optimizer, cache)
+
+    def _peak_with_images(self, language_model_peak: float) -> float:
+        """Return the peak bytes of a pass in which the tower runs before the language model, and backward after it."""
+        if not (tower := self.work.tower):
+            return language_model_peak
+        parallel, element_bytes = self.parallel, self.work.element_bytes
+        largest = tower.largest_image * tower.architecture.patches_per_token
+        kept = call = 0.0
+        if tower.train == "all":
+            kept = 0 if self.recompute else self.token_budget or self.tokens
+        if tower.step_tokens is not None:
+            rank_count = parallel.tp * parallel.pp * self._replicas
+            own = max(largest, tower.step_tokens * tower.architecture.patches_per_token / rank_count)
+            kept = own if tower.train == "projector" else min(own, kept)
+            call = min(own, largest + (GPU_TRAINING_BATCH_BYTES / 4 / tower.pixel_elements if self.work.on_gpu else 0))
+        # The images whose activations were not kept are computed again, one call of the tower at a time.
+        call_bytes = element_bytes * call * (tower.layer_elements + tower.saved_elements)
+        features = self._feature_elements * (element_bytes + (0 if tower.train == "none" else 4))
+        # Autograd holds the sums of the weights' gradients until the last of the kept calls has added to them.
+        summed = tower.trained_parameters + tower.largest_trained - call * tower.saved_elements
+        gradients = element_bytes * summed if kept > call else 0
+        kept_bytes = element_bytes * kept * tower.saved_elements
+        return features + max(kept_bytes + max(language_model_peak, gradients), call_bytes)
 
     def idle_bytes(self, rank: int) -> float:
         """Return what the reference, a critic and a teacher take on this rank while they do not run."""
@@ -280,11 +392,13 @@ class CostEstimate:
         """Return the most host memory, in bytes, that a rank with a GPU takes, which is while it saves a checkpoint."""
 
         def bytes_on(rank: int) -> float:
-            trained = self.sharded_elements(rank, trainable_only=True)
+            trained = self.sharded_elements(rank, trainable_only=True) + self._trained_in_tower / self._replicas
             others = self._estimates(self.work.other_trained)
             snapshot = 12 * (trained + sum(other.sharded_elements(rank, trainable_only=True) for other in others))
             # An offloaded optimizer keeps the weights, the gradients and two moments, all in fp32.
-            return PROCESS_BYTES + self.idle_bytes(rank) + snapshot + (16 * trained if self.offload else 0)
+            offloaded = 16 * trained if self.offload else 0
+            features = self.work.element_bytes * self._feature_elements
+            return PROCESS_BYTES + self.idle_bytes(rank) + snapshot + offloaded + features
 
         return max(map(bytes_on, range(self.parallel.pp)))
 

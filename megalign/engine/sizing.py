@@ -6,7 +6,7 @@ from functools import partial
 from typing import NamedTuple
 
 from megalign.bridge.model_spec import ModelSpec
-from megalign.engine.cost import CostEstimate, Workload
+from megalign.engine.cost import CostEstimate, TowerWorkload, Workload
 from megalign.engine.settings import INFERENCE_TOKENS, Optim, Tokens
 from megalign.platform import ranks
 from megalign.platform.device import dtype_of, has_device_memory
@@ -46,9 +46,13 @@ def choose_size(tokens: Tokens, limit: Tokens, cost_at: Callable[[int], CostEsti
 def size_for_engine(spec: ModelSpec, optim: Optim, tokens: Tokens, limit: Tokens) -> MicrobatchSize:
     """Resolve `auto` for an engine that knows nothing of the method or of other models. Every rank must call it."""
     element_bytes = dtype_of(spec.precision).itemsize
-    work = Workload(
-        spec.checkpoint.architecture, spec.adapters, element_bytes, reference=True, on_gpu=has_device_memory()
-    )
+    tower = None
+    # Nothing says yet whether a frozen tower will be loaded.
+    if spec.trained_in_tower:
+        vision = spec.checkpoint.require_vision()
+        tower = TowerWorkload(vision, spec.vision.train, others=(vision,))
+    model, on_gpu = spec.checkpoint.architecture, has_device_memory()
+    work = Workload(model, spec.adapters, element_bytes, reference=True, on_gpu=on_gpu, tower=tower)
     cost_at = partial(CostEstimate, work, spec.parallel, recompute=spec.recompute, offload=optim.offload)
     # Every rank must pack alike, even if their devices differ.
     memory = min(ranks.gather_numbers(ranks.memory_per_rank(ranks.world_size()))[0])

@@ -8,7 +8,7 @@ from itertools import product
 from megalign.bridge.layout import check_blocks, check_layout, divisors, tp_sizes
 from megalign.bridge.settings import Parallel
 from megalign.config.run import RunConfig
-from megalign.engine.cost import PROCESS_BYTES, CostEstimate, Workload
+from megalign.engine.cost import PROCESS_BYTES, CostEstimate, TowerWorkload, Workload
 from megalign.engine.packing import round_up_for_interleaving
 from megalign.engine.sizing import USABLE, choose_size
 from megalign.errors import UserError
@@ -42,6 +42,8 @@ class LayoutSearch:
     cluster: Cluster
     extra_models: Mapping[str, Architecture] = field(default_factory=dict)
     """The recipe's other models by role. One that is left out is taken to have the policy's layers."""
+    tower: TowerWorkload | None = None
+    """The vision tower, if the run has images."""
 
     @property
     def row_tokens(self) -> int:
@@ -57,6 +59,7 @@ class LayoutSearch:
         run, train = self.run, self.run.train
         gpus, memory = self.cluster.gpus, self.cluster.memory
         work = describe_workload(run, self.model, True, gpus, self.row_tokens, self.extra_models, memory)
+        work = replace(work, tower=self.tower)
         if run.online and run.rollout.colocated:
             self._check_servers(work)
         recomputes = [train.recompute] if "recompute" in train.model_fields_set else [False, True]
@@ -86,7 +89,9 @@ class LayoutSearch:
         size = choose_size(*given, lambda tokens: replace(cost, tokens=tokens), self.cluster.memory)
         count = max(math.ceil(rows / max(1, size.tokens // self.row_tokens)), min(rows, parallel.pp))
         count = round_up_for_interleaving(count, parallel.pp) if parallel.vpp > 1 else count
-        return replace(cost, tokens=math.ceil(rows / count) * self.row_tokens, microbatches=count)
+        return replace(
+            cost, tokens=math.ceil(rows / count) * self.row_tokens, microbatches=count, token_budget=size.tokens
+        )
 
     def host_memory(self, cost: CostEstimate) -> float:
         """Return the bytes of host memory that one node needs."""
@@ -135,9 +140,17 @@ class LayoutSearch:
         # The data-parallel communication overlaps with the first and the last microbatch.
         overlapped = compute / cost.microbatches if parallel.overlap else 0.0
         exposed = max(0.0, communication.pop("dp") - overlapped)
-        return (
-            (compute + sum(communication.values())) / (1 - cost.bubble) + exposed + cost.idle_bytes(0) / CPU_BANDWIDTH
-        )
+        pipeline = (compute + sum(communication.values())) / (1 - cost.bubble)
+        return pipeline + exposed + cost.idle_bytes(0) / CPU_BANDWIDTH + self._tower_seconds()
+
+    def _tower_seconds(self) -> float:
+        """Estimate the time in the vision towers. All the ranks share a step's images, whatever the layout."""
+        if not (tower := self.tower):
+            return 0.0
+        patches = (tower.step_tokens or 0) * tower.architecture.patches_per_token / self.cluster.gpus
+        # An encoder that learns computes most images again for its backward pass, which is two passes of work.
+        weights = tower.held_parameters + (3 * tower.parameters if tower.train == "all" else 0)
+        return 2 * weights * patches / FLOPS_PER_SECOND
 
     def _layouts(self, work: Workload) -> Iterator[Parallel]:
         """Yield each layout that all the run's models allow. If there is none, raise the first refusal."""

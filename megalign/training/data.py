@@ -26,6 +26,10 @@ class RunData:
     def train(self) -> Dataset:
         return next(iter(self.training.values()))
 
+    @property
+    def has_images(self) -> bool:
+        return any(data.has_images for data in self.named().values())
+
     def named(self) -> dict[str, Dataset]:
         """Return all the sets, under the names that messages use for them."""
         return self.training | self.evals

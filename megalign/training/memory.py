@@ -1,18 +1,21 @@
 """Fit a job to this machine's memory: choose its microbatch size, and say what would help if it does not fit."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from megalign.bridge.adapters import Adapters
 from megalign.config.run import RunConfig
-from megalign.engine.cost import CostEstimate, Workload
+from megalign.data.sample import flatten_groups
+from megalign.engine.cost import CostEstimate, TowerWorkload, Workload
 from megalign.engine.sizing import MicrobatchSize, choose_size
 from megalign.engine.tree import computed_spans
 from megalign.hf.architecture import Architecture
+from megalign.hf.checkpoint import HfCheckpoint
 from megalign.platform import ranks
 from megalign.platform.device import has_device_memory, memory_bytes
 from megalign.platform.ranks import local_world_size
+from megalign.recipes.requirements import POLICY
 from megalign.training.job import Job, extra_lora
 
 GIB = 2**30
@@ -82,6 +85,33 @@ def describe_workload(
     )
 
 
+def describe_tower(
+    run: RunConfig, policy: HfCheckpoint, extras: Iterable[HfCheckpoint], largest_image: int, step_tokens: float
+) -> TowerWorkload:
+    """Describe the vision towers of a run with images. The last two arguments are those of `TowerWorkload`."""
+    vision = policy.require_vision()
+    # Models from one checkpoint share a frozen tower.
+    frozen = {extra.name: extra.vision for extra in extras if extra.vision}
+    if run.recipe_class.runs_reference(run.recipe):
+        frozen[run.reference or run.model] = vision
+    if run.vision.train == "none":
+        frozen.pop(policy.name, None)
+    return TowerWorkload(vision, run.vision.train, largest_image, step_tokens, tuple(frozen.values()))
+
+
+def _tower_of(job: Job) -> TowerWorkload | None:
+    """Describe the job's towers by its first batch and its largest row, or return None if it loads no tower."""
+    if not job.data.has_images and job.run.vision.train == "none":
+        return None
+    batch, largest = (
+        {span.image: span.stop - span.start for sample in flatten_groups(groups) for span in sample.images}
+        for groups in (job.batch(1), [job.data.train.largest()])
+    )
+    extras = [spec.checkpoint for role, spec in job.specs.items() if role != POLICY]
+    largest_image = max((batch | largest).values(), default=0)
+    return describe_tower(job.run, job.checkpoint, extras, largest_image, sum(batch.values()))
+
+
 def _largest_row_cost(job: Job) -> CostEstimate:
     """Estimate a step whose microbatches each hold the job's largest row."""
     run = job.run
@@ -92,7 +122,7 @@ def _largest_row_cost(job: Job) -> CostEstimate:
     on_gpu, memory = has_device_memory(), ranks.memory_per_rank(job.ranks)
     work = describe_workload(run, job.checkpoint.architecture, on_gpu, job.ranks, row, architectures, memory)
     # New tokens make LoRA train the embedding and the head too.
-    work = replace(work, adapters=job.spec.adapters)
+    work = replace(work, adapters=job.spec.adapters, tower=_tower_of(job))
     samples = run.rollout.samples if run.online else 1
     tokens = sum((len(sample.tokens) + new_tokens) * samples for group in job.batch(1) for sample in group)
     step_tokens = tokens / (run.parallel.dp or 1)
@@ -131,8 +161,10 @@ def estimate_cost(job: Job) -> CostEstimate:
     """Estimate a step at the job's largest microbatch, leaving aside any growth for a shared prefix."""
     cost = _largest_row_cost(job)
     assert cost.step_tokens
-    count = max(math.ceil(cost.step_tokens / microbatch_size(job).tokens), cost.parallel.pp)
-    return replace(cost, tokens=max(cost.tokens, math.ceil(cost.step_tokens / count)), microbatches=count)
+    budget = microbatch_size(job).tokens
+    count = max(math.ceil(cost.step_tokens / budget), cost.parallel.pp)
+    tokens = max(cost.tokens, math.ceil(cost.step_tokens / count))
+    return replace(cost, tokens=tokens, microbatches=count, token_budget=budget)
 
 
 def warning(job: Job) -> str | None:
@@ -158,6 +190,8 @@ def advice(job: Job) -> str:
         shorter += f" and train.max_microbatch_tokens (now {size.limit})"
     for_activations = [] if run.train.recompute else ["train.recompute=true"]
     for_activations += [f"a lower {shorter}", "a higher parallel.cp"]
+    if cost.work.tower:
+        for_activations.append("a lower data.max_image_tokens")
     if run.online:
         has_share = run.rollout.colocated and has_device_memory()
         for_activations.append("a lower rollout.server.memory" if has_share else "a lower rollout.batch_size")
@@ -166,6 +200,8 @@ def advice(job: Job) -> str:
         if has_device_memory() and not run.optim.offload:
             for_state.append("optim.offload=true")
         for_state.append("lora.rank=16")
+    if run.vision.train == "all":
+        for_state.append("vision.train=projector")
     state = memory.total - memory.activations
     return (
         f"A rank's activations take about {memory.activations / GIB:.1f} GiB: try {', '.join(for_activations)}. "

@@ -1,4 +1,5 @@
 import math
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -7,6 +8,7 @@ from transformers import AutoConfig
 
 from benchmarks.shapes import MODELS
 from megalign import Parallel
+from megalign.cli.plan import plan
 from megalign.config.loading import load_run
 from megalign.engine.cost import CostEstimate, Workload
 from megalign.errors import UserError
@@ -15,8 +17,11 @@ from megalign.planning.search import Cluster, LayoutSearch
 from megalign.training import memory
 from megalign.training.job import Job
 from tests.hf.test_vocabulary import CHATML
+from tests.image_rows import write_image_rows
+from tests.models import sums, write_rows
 from tests.ranks import on_ranks
 from tests.runs import said
+from tests.vision import load_vision
 
 WEIGHTS = 8_030_261_248
 """In Llama 3.1 8B, as published."""
@@ -151,3 +156,39 @@ def test_no_advised_layout_is_one_that_the_critic_or_the_quantiser_would_refuse(
     assert max(cost.parallel.pp * cost.parallel.vpp for cost in costs) == 2
     narrow = read_architecture(AutoConfig.for_model(**MODELS["Llama 3.1 8B"] | {"intermediate_size": 32}))
     assert {cost.parallel.tp for cost in make_search(narrow, "quantize.format=nvfp4").costs()} == {1, 2}
+
+
+def test_a_tower_counts_only_if_it_is_loaded_and_twice_if_it_learns_beside_a_reference(tiny_vision, tmp_path):
+    folder, with_images = tiny_vision(), write_image_rows(tmp_path, "dpo")
+    tower = load_vision(folder).model
+    encoder, projector = (sum(p.numel() for p in each.parameters()) for each in (tower.vision_model, tower.connector))
+
+    def added(rows, *arguments):
+        """Return the elements that the tower adds to the weights, the gradients and the optimizer's state."""
+        given = [f"model={folder}", f"data.train={rows}", "precision=fp32", "parallel.tp=2", "parallel.dp=2"]
+        cost = memory.estimate_cost(Job.prepare(load_run("dpo", [*given, *arguments]), count=4, weights=False))
+        without = replace(cost, work=replace(cost.work, tower=None)).peak_memory
+        assert (cost.peak_memory.activations > without.activations) == (rows == with_images)
+        return [(vars(cost.peak_memory)[key] - vars(without)[key]) / 4 for key in ("weights", "gradients", "optimizer")]
+
+    whole = encoder + projector
+    assert added(write_rows(tmp_path / "text.jsonl", sums(4, pairs=True))) == [0, 0, 0]
+    assert added(with_images) == [whole, 0, 0]
+    # Each of the two replicas holds half of Adam's two moments.
+    assert added(with_images, "vision.train=projector") == [2 * whole, projector, projector]
+    assert added(with_images, "vision.train=all", "lora.rank=2") == [2 * whole, whole, whole]
+
+
+def test_plan_counts_a_tower_if_an_option_or_a_key_says_that_there_are_images(tiny_vision, capsys):
+    def planned(*arguments, **options):
+        with mock.patch("megalign.cli.plan.row", side_effect=lambda _, cost: costs.append(cost) or [""] * 11):
+            plan("sft", 1, [f"model={tiny_vision()}", "train.batch_size=8", *arguments], top=1, **options)
+        return costs[-1].work.tower, capsys.readouterr().out
+
+    costs = []
+    tower, text = planned()
+    assert tower is None and "--images N adds the vision tower" in text
+    # The tiny model cuts a large image into 2 x 2 tiles and adds one of the whole, and each takes 4 tokens.
+    tower, text = planned(images=3)
+    assert tower.step_tokens == 8 * 3 * 20 and "3 x 20 for images" in text
+    assert planned("data.max_image_tokens=10")[0].step_tokens == 8 * 4

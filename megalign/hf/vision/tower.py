@@ -16,6 +16,8 @@ from megalign.platform.device import CUDA, device, on_device, to_host, without_c
 
 BATCH_BYTES = 2**27 if CUDA else 0
 """The most pixel data in one call of the tower. One image already keeps a CPU busy."""
+GPU_TRAINING_BATCH_BYTES = 2**23
+"""The same limit while the encoder saves its activations, which are a few hundred times as large as its input."""
 
 
 class VisionTower:
@@ -100,11 +102,10 @@ class VisionTower:
     def _batches(self, images: Sequence[Image]) -> Iterator[list[tuple[Image, dict[str, Tensor]]]]:
         """Group consecutive images whose inputs can be concatenated."""
         batch: list[tuple[Image, dict[str, Tensor]]] = []
-        size = 0
+        saves_activations = torch.is_grad_enabled() and all(each.requires_grad for each in self.parameters.values())
+        size, limit = 0, min(BATCH_BYTES, GPU_TRAINING_BATCH_BYTES) if saves_activations else BATCH_BYTES
         for image, pixels in zip(images, self.pixels.load(images), strict=True):
-            if batch and (
-                size >= BATCH_BYTES or pixels["pixel_values"].shape[1:] != batch[0][1]["pixel_values"].shape[1:]
-            ):
+            if batch and (size >= limit or pixels["pixel_values"].shape[1:] != batch[0][1]["pixel_values"].shape[1:]):
                 yield batch
                 batch, size = [], 0
             batch.append((image, pixels))
