@@ -18,6 +18,7 @@ from megalign.data.sample import Group, Sample
 from megalign.engine.loss import LossFunction
 from megalign.engine.settings import Moe
 from megalign.generation.settings import Sampling
+from megalign.hf.families import is_vision
 from megalign.platform import ranks
 from megalign.platform.launch import run_on_ranks
 from megalign.recipes.requirements import POLICY
@@ -133,11 +134,13 @@ def _check_refit(job: Job, engine: "Engine", groups: Sequence[Group]) -> Check:
     settings, generator = job.run.rollout, build_generator(job)
     sequences = [next(group[0].branches()) for group in groups]
     prompts = [sequence.tokens[~sequence.mask].tolist() for sequence in sequences]
+    images = [sequence.images for sequence in sequences]
     generator.refit(engine.hf_weights())
-    answers = generator.generate(prompts, Sampling(max_new_tokens=MAX_TOKENS, temperature=settings.temperature))
+    sampling = Sampling(max_new_tokens=MAX_TOKENS, temperature=settings.temperature)
+    answers = generator.generate(prompts, sampling, images=images)
     samples = [
-        [Sample(prompt + answer.tokens, [False] * len(prompt) + [True] * len(answer.tokens))]
-        for prompt, (answer,) in zip(prompts, answers, strict=True)
+        [Sample(prompt + answer.tokens, [False] * len(prompt) + [True] * len(answer.tokens), images=spans)]
+        for prompt, spans, (answer,) in zip(prompts, images, answers, strict=True)
     ]
     actual = torch.cat([out.logprobs for out in engine.forward(samples, temperature=settings.temperature)])
     gap = (actual - torch.tensor([value for (answer,) in answers for value in answer.logprobs])).abs().mean()
@@ -184,6 +187,8 @@ def _compare_engine(
             Check("gradient norm", _relative(norm - expected_norm, expected_norm), tolerance.norm),
         ]
     floor = NEGLIGIBLE_FRACTION * statistics.median([size for size in norms.values() if size] or [0])
+    # Without RoPE, a key's bias cannot change a softmax. Its gradient is rounding, of a size that the query's shows.
+    norms |= {key: norms[key.replace("k_proj", "q_proj")] for key in norms if is_vision(key) and "k_proj.bias" in key}
     gradients = [
         Check(key, _relative(difference, max(norms.get(key, 0), floor)), tolerance.gradient)
         for key, difference in differences.items()

@@ -18,19 +18,22 @@ from transformers.utils import logging
 from megalign.bridge.adapters import Adapters
 from megalign.bridge.export import write_adapter
 from megalign.bridge.model_spec import ModelSpec
-from megalign.data.sample import Group, Sample, flatten_groups
+from megalign.data.sample import Group, Sample, flatten_groups, has_images
 from megalign.engine.batch import Batch, Totals
 from megalign.engine.loss import LossFunction, Outputs, Teacher
 from megalign.errors import UserError
 from megalign.hf.architecture import EMBEDDING, LM_HEAD, SCORE_HEAD
 from megalign.hf.checkpoint import HfCheckpoint
-from megalign.hf.families import FAMILIES, renamed
+from megalign.hf.config import wrapper_prefixes
+from megalign.hf.families import FAMILIES, is_vision, renamed
 from megalign.hf.read_architecture import to_checkpoint_names
+from megalign.hf.vision.inputs import image_inputs
 from megalign.platform.patches.recurrent_kernels import plain_pytorch
 from megalign.recipes.requirements import POLICY
 from megalign.training.build import build_recipe
 from megalign.training.job import Job
 from megalign.verify.fixed_rollout import fixed_rollout
+from megalign.verify.vision import with_tower
 
 
 def _load(checkpoint: HfCheckpoint) -> Any:
@@ -49,29 +52,19 @@ def _load(checkpoint: HfCheckpoint) -> Any:
 def _with_adapters(model: Any, adapters: Adapters, folder: Path) -> Any:
     from peft import PeftModel
 
-    # The scalar head is kept apart here, and so is any multimodal model around this one.
-    adapters = replace(adapters, model=replace(adapters.model, pooling=None), prefixes={})
+    # The scalar head is kept apart here, and a vision tower that learns needs no copy.
+    adapters = replace(adapters, model=replace(adapters.model, pooling=None), vision_modules=())
     full = {f"{name}.weight": model.get_submodule(adapters.peft_name(name)).weight.detach() for name in adapters.full}
     write_adapter(folder, "", adapters, ({name: adapters.start(name) for name in adapters.shapes} | full).items())
     return PeftModel.from_pretrained(model, str(folder), is_trainable=True).eval().get_base_model()
 
 
-def _gradients(model: Any, adapters: Adapters | None) -> dict[str, Tensor]:
-    gradients = {
+def _gradients(model: Any) -> dict[str, Tensor]:
+    return {
         re.sub(r"(modules_to_save\.)?default\.", "", name): parameter.grad
         for name, parameter in model.named_parameters()
         if parameter.grad is not None
     }
-    if adapters:
-        adapters = replace(adapters, prefixes={})
-        named = {
-            name: gradients[adapters.peft_name(name)]
-            for name in adapters.trained
-            if adapters.peft_name(name) in gradients
-        }
-    else:
-        named = to_checkpoint_names(model, gradients)
-    return {name: gradient.contiguous().clone() for name, gradient in named.items()}
 
 
 def _stacked(rows: list[Tensor]) -> Tensor:
@@ -81,17 +74,27 @@ def _stacked(rows: list[Tensor]) -> Tensor:
 class _TransformersModel:
     """A `transformers` model with the `forward` of an Engine, so that a recipe can call it."""
 
-    def __init__(self, spec: ModelSpec, reference: HfCheckpoint, scratch: Path) -> None:
+    def __init__(self, spec: ModelSpec, reference: HfCheckpoint, scratch: Path, reads_images: bool) -> None:
+        """Load the language model. With `reads_images`, load the vision-language model around it too."""
         self.spec, self.frozen = spec, reference
-        self.current = _load(spec.checkpoint)
-        if spec.adapters:
-            self.current = _with_adapters(self.current, spec.adapters, scratch)
+        self.has_tower = reads_images or bool(spec.trained_in_tower)
+        self.current = self.language_model = _load(spec.checkpoint)
+        if self.has_tower:
+            self.current = with_tower(self.language_model, spec.checkpoint)
+        prefixes = wrapper_prefixes(spec.checkpoint.stored_config) if self.has_tower else {}
+        self.adapters = spec.adapters and replace(spec.adapters, prefixes=prefixes)
+        if self.adapters:
+            self.current = _with_adapters(self.current, self.adapters, scratch)
+        for name, parameter in self.current.named_parameters():
+            if self.has_tower and is_vision(name):
+                parameter.requires_grad_(name in spec.trained_in_tower)
         self.score = spec.start(SCORE_HEAD).float().requires_grad_() if spec.checkpoint.scalar_head else None
 
     @cached_property
     def reference(self) -> Any:
-        same = self.frozen == self.spec.checkpoint and not self.spec.adapters
-        return self.current if same else _load(self.frozen)
+        if self.frozen == self.spec.checkpoint and not self.spec.adapters:
+            return self.current
+        return with_tower(_load(self.frozen), self.frozen) if self.has_tower else _load(self.frozen)
 
     @torch.no_grad()
     def forward(self, groups: Sequence[Group], *, weights: str = "current", **outputs: Any) -> list[Outputs]:
@@ -112,12 +115,26 @@ class _TransformersModel:
             total += term.detach()
             all_outputs += [tensor.detach().flatten() for row in rows for tensor in row.values()]
         score = {} if self.score is None or self.score.grad is None else {SCORE_HEAD: self.score.grad}
-        return {
-            "outputs": torch.cat(all_outputs),
-            "loss": total,
-            **_gradients(self.current, self.spec.adapters),
-            **score,
-        }
+        return {"outputs": torch.cat(all_outputs), "loss": total, **self._named_gradients(), **score}
+
+    def _named_gradients(self) -> dict[str, Tensor]:
+        """Return the gradients under the names that `Engine.hf_gradients` gives them."""
+        gradients = _gradients(self.current)
+        if adapters := self.adapters:
+            loaded_names = {name: adapters.peft_name(name) for name in adapters.trained}
+            named = {name: gradients[loaded] for name, loaded in loaded_names.items() if loaded in gradients}
+        else:
+            named = to_checkpoint_names(self.language_model, _gradients(self.language_model))
+        # The tower has no gradient if none of the rows has an image.
+        named |= {name: gradients.get(name, torch.zeros(shape)) for name, shape in self.spec.trained_in_tower.items()}
+        return {name: gradient.contiguous().clone() for name, gradient in named.items()}
+
+    def inputs(self, sample: Sample) -> dict[str, Any]:
+        """Return the model's arguments for a whole sequence, as a batch of one. It computes the positions itself."""
+        inputs = {"input_ids": torch.tensor(sample.tokens).long()[None], "use_cache": False}
+        if images := [span.image for span in sample.images]:
+            inputs |= image_inputs(self.spec.checkpoint.image_processor, images, [sample.tokens])[0]
+        return inputs
 
     def _outputs(
         self,
@@ -137,13 +154,13 @@ class _TransformersModel:
         tokens, scored = torch.tensor(sample.tokens).long(), torch.tensor(sample.mask).nonzero()[:, 0]
         architecture, outputs = self.spec.checkpoint.architecture, {}
 
-        def next_token_logprobs(network: Any) -> Tensor:
-            logits = network(tokens[None], logits_to_keep=scored - 1, use_cache=False).logits[0]
+        def next_token_logprobs(network: Any, owner: Any = self) -> Tensor:
+            logits = network(**owner.inputs(sample), logits_to_keep=scored - 1).logits[0]
             return (logits / temperature).log_softmax(-1)
 
         if teacher:
             with torch.no_grad():
-                teacher_logprobs = next_token_logprobs(teacher.model.current)
+                teacher_logprobs = next_token_logprobs(teacher.model.current, teacher.model)
             student = next_token_logprobs(model)
             log_p, log_q = (student, teacher_logprobs) if teacher.reverse else (teacher_logprobs, student)
             return {"kl": (log_p.exp() * (log_p - log_q)).sum(-1)}
@@ -153,12 +170,11 @@ class _TransformersModel:
             outputs |= {"entropy": -(logprobs.exp() * logprobs).sum(-1)} if entropy else {}
         if self.score is None:
             return outputs
-        values = model.model(tokens[None], use_cache=False).last_hidden_state[0] @ self.score[0]
+        values = model.model(**self.inputs(sample)).last_hidden_state[0] @ self.score[0]
         if not architecture.pooling:
             return {"values": values[scored - 1]}
-        last = max(
-            (index for index, token in enumerate(sample.tokens) if token != model.config.pad_token_id), default=0
-        )
+        pad = self.spec.checkpoint.config.pad_token_id
+        last = max((index for index, token in enumerate(sample.tokens) if token != pad), default=0)
         return outputs | {"scores": values[last] if architecture.pooling == "last" else values.mean()}
 
 
@@ -166,7 +182,10 @@ def write_expected(job: Job, groups: Sequence[Group], path: Path) -> Sequence[Gr
     """Write each model's step to a safetensors file, under the keys `ROLE/NAME`. Return the step's groups."""
     models: dict[str, Any] = {
         name: _TransformersModel(
-            spec, job.reference if name == POLICY else spec.checkpoint, path.with_name(f"{path.name}.{name}.adapter")
+            spec,
+            job.reference if name == POLICY else spec.checkpoint,
+            path.with_name(f"{path.name}.{name}.adapter"),
+            has_images(groups),
         )
         for name, spec in job.specs.items()
     }
