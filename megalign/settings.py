@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, PositiveFloat
+from pydantic import BaseModel, BeforeValidator, ConfigDict, PositiveFloat, model_serializer
 
 MAX_GROUP_SIZE = 4096
 """The limit on the answers to one prompt, both in a row and in a rollout."""
@@ -18,6 +18,15 @@ class Settings(BaseModel):
 def narrow_to[S: Settings](settings: Settings, base: type[S]) -> S:
     """Return a copy of `settings` as its base class `base`, with only that class's keys."""
     return base(**settings.model_dump(include=set(base.model_fields)))
+
+
+def omit_if_empty(*keys: str) -> Any:
+    """Return a serializer that leaves out these keys if they are empty, since an earlier release would refuse them."""
+
+    def serialize(self: Settings, dump: Any) -> dict[str, Any]:
+        return {key: value for key, value in dump(self).items() if value or key not in keys}
+
+    return model_serializer(mode="wrap")(serialize)
 
 
 def one_or_many(*types: type) -> BeforeValidator:

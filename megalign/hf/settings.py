@@ -2,8 +2,10 @@
 
 from typing import Literal
 
+from pydantic import PositiveInt
+
 from megalign.data.settings import TraceFormat
-from megalign.settings import Settings
+from megalign.settings import Settings, omit_if_empty
 
 Pooling = Literal["last", "mean"]
 
@@ -15,3 +17,7 @@ class RewardHead(Settings):
     trace: TraceFormat | None = None
     """The format of the reasoning trace, if the model writes one before it scores and so keeps its language-model
     head."""
+    max_image_tokens: PositiveInt | None = None
+    """The `data.max_image_tokens` that the model was trained with, and so scores images at."""
+
+    serializer = omit_if_empty("max_image_tokens")

@@ -49,6 +49,8 @@ class RemoteSetup:
     run_id: str
     """A digest of the run folder's path."""
     context: "RunContext"
+    has_images: bool = False
+    """Whether any of the run's rows has an image."""
 
 
 @dataclass(frozen=True)

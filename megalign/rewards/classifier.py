@@ -12,7 +12,8 @@ from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTok
 from transformers.utils import logging
 
 from megalign.data.chat import ChatEncoder
-from megalign.data.fields import Message
+from megalign.data.fields import Message, content_text
+from megalign.data.images.processor import processor_template
 from megalign.data.prompts import Prompt, last_question
 from megalign.errors import RewardError, UserError, explain_read_errors, first_line
 from megalign.hf.checkpoint import TOKENIZER_FILES, locate_model, stored_reward_head
@@ -31,6 +32,14 @@ CLOSE_TIMEOUT_SECONDS = 10
 def _chat_encoder(tokenizer: Any) -> ChatEncoder:
     """Return the encoder that a reward model is trained with, so that it scores the ids that it has learnt from."""
     return ChatEncoder(tokenizer, {})
+
+
+def without_images(chat: list[Message]) -> list[Message]:
+    """Return a chat's text alone, for a reward that cannot see images."""
+    return [
+        message | {"content": content_text(message["content"])} if isinstance(message.get("content"), list) else message
+        for message in chat
+    ]
 
 
 def encode(
@@ -59,10 +68,12 @@ class ClassifierReward:
     The model runs on a background thread, and is offloaded to the CPU between rollouts.
     """
 
+    reads_images = False
+
     def __init__(self, reward: RewardSource, precision: str) -> None:
         self.reward, self.precision = reward, precision
         self.thread = DaemonThreadPool()
-        folder = locate_model(reward.source, trust_remote_code=False)
+        self.folder = folder = locate_model(reward.source, trust_remote_code=False)
         with explain_read_errors(f"the reward model {reward.source}"):
             self.config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
             if not any((folder / name).is_file() for name in [*TOKENIZER_FILES, "vocab.txt", "vocab.json"]):
@@ -70,7 +81,11 @@ class ClassifierReward:
             self.tokenizer = AutoTokenizer.from_pretrained(
                 folder, trust_remote_code=False, mistral_format=False, truncation_side="left"
             )
-        self.reward_head = stored_reward_head(self.config, reward.source) or RewardHead()
+        text_config = self.config.get_text_config()
+        stored_head = stored_reward_head(text_config, reward.source)
+        self.reward_head = stored_head or RewardHead()
+        if stored_head and not self.tokenizer.chat_template and text_config is not self.config:
+            self.tokenizer.chat_template = processor_template(folder)
         architectures = self.config.architectures or []
         if not all(name.endswith("ForSequenceClassification") for name in architectures):
             raise UserError(f"rewards: {reward.source} is a {architectures[0]}, not a sequence classifier")
@@ -81,7 +96,11 @@ class ClassifierReward:
                 f"rewards.label must be one of {', '.join(self.config.id2label.values())}, for {reward.source}"
             )
         self.reads_prompt = reward.reads == "both" if reward.reads else len(labels) == 1
-        self.max_length = min(self.tokenizer.model_max_length, getattr(self.config, "max_position_embeddings", 2**31))
+        self.max_length = min(self.tokenizer.model_max_length, getattr(text_config, "max_position_embeddings", 2**31))
+
+    @property
+    def ignored_images(self) -> str | None:
+        return "it has no vision tower" if self.reads_prompt and not self.reads_images else None
 
     @cached_property
     def model(self) -> Any:
@@ -127,7 +146,7 @@ class ClassifierReward:
             raise RewardError(f"raised {type(error).__name__}: {first_line(error)}") from error
 
     def _score(self, model: Any, prompt: Prompt, completions: Sequence[str]) -> list[float]:
-        chat = prompt.chat if self.reads_prompt else None
+        chat = without_images(prompt.chat) if self.reads_prompt else None
         return self._score_encoded(
             model, [encode(self.tokenizer, self.max_length, chat, prompt.tools, each) for each in completions]
         )
@@ -142,8 +161,7 @@ class ClassifierReward:
             return [score for batch in batches for score in self._forward(model, batch, pad or 0)]
 
     @torch.no_grad()
-    def _forward(self, model: Any, texts: list[dict[str, list[int]]], pad: int) -> list[float]:
-        inputs = {}
+    def _forward(self, model: Any, texts: list[dict[str, list[int]]], pad: int, **inputs: Any) -> list[float]:
         for key in texts[0]:
             rows = [torch.tensor(text[key]) for text in texts]
             padding = pad if key == "input_ids" else 0

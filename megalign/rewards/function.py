@@ -6,6 +6,7 @@ from concurrent.futures import Future
 from functools import cached_property
 from typing import Any
 
+from megalign.data.images.parts import image_parts
 from megalign.data.prompts import Prompt
 from megalign.errors import RewardError
 from megalign.platform.user_code.pool import FunctionPool, Reply
@@ -21,6 +22,8 @@ Call = tuple[list[Any], dict[str, Any]]
 
 class FunctionReward:
     """A reward function that runs in child processes, so that a call which times out can be killed."""
+
+    ignored_images = None
 
     def __init__(self, reward: RewardSource) -> None:
         self.reward = reward
@@ -81,7 +84,8 @@ class FunctionReward:
         else:
             calls = self._verl_calls(prompt, completions)
         calls = [(arguments, keywords | self.keywords) for arguments, keywords in calls]
-        requests = [{"calls": calls, "count": len(completions)}]
+        has_images = self.reward.kind == "function" and bool(image_parts(prompt.chat))
+        requests = [{"calls": calls, "count": len(completions), "has_images": has_images}]
         if self.signature.form == "verl" and self.signature.is_async:
             requests = [{"calls": [each], "count": 1} for each in calls]
         return PendingScores(gather([self.workers.submit(request) for request in requests]), _read_scores)

@@ -47,6 +47,8 @@ class _Reward:
             for each, value in zip(logged, values, strict=False):
                 each[column] = value
 
+        if request.get("has_images") and self.form in ("trl", "positional"):
+            _decode_images(*request["calls"][0])
         if self.form == "trl":
             ((_, named),) = request["calls"]
             named["trainer_state"] = SimpleNamespace(**named["trainer_state"])
@@ -81,6 +83,16 @@ class _Reward:
             raise CallError(f"returned {len(values)} keys for one answer, and may return at most {MAX_KEYS}")
         kept = {str(key): _loggable(value) for key, value in values.items() if value is not None}
         return kept | {"score": score} if kept else score
+
+
+def _decode_images(arguments: list[Any], keywords: dict[str, Any]) -> None:
+    """Put Pillow images in the lists that have an entry for each answer. The answers to one prompt share them."""
+    # A function that is given text alone starts sooner without these imports.
+    from megalign.data.images.parts import DIGEST_KEY, with_pillow_images
+
+    for values in (*arguments, *keywords.values()):
+        if isinstance(values, list) and values[1:] == values[:-1] and DIGEST_KEY in json.dumps(values[:1]):
+            values[:] = [with_pillow_images(values[0])] * len(values)
 
 
 def _split_by_answer(result: Any) -> list[Any]:

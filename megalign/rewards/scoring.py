@@ -6,9 +6,11 @@ from contextlib import closing
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol, Self
 
+from megalign.data.images.parts import image_parts
 from megalign.data.prompts import Prompt
 from megalign.data.readers.gym_tasks import check_installed
 from megalign.errors import RewardError, RolloutError, UserError, WorkerError
+from megalign.hf.families import VISION_FAMILIES
 from megalign.platform import ranks
 from megalign.rewards.classifier import ClassifierReward
 from megalign.rewards.columns import check_gym_row, gold_answer, ground_truth, routed_rewards
@@ -18,6 +20,7 @@ from megalign.rewards.pending import PendingScores, Result
 from megalign.rewards.remote import RemoteReward
 from megalign.rewards.settings import RewardSource
 from megalign.rewards.tool_augmented import ToolAugmentedReward
+from megalign.rewards.vision_classifier import VisionClassifierReward
 from megalign.run_context import RunContext
 from megalign.tools.responses import Response, as_response
 
@@ -29,6 +32,10 @@ MAX_SKIPPED_BATCHES, MAX_SKIPPED_PROMPTS = 3, 32
 
 class Scorer(Protocol):
     """The interface of one reward source."""
+
+    @property
+    def ignored_images(self) -> str | None:
+        """The reason why the reward reads a prompt without its images, or None if it does not. Call `start` first."""
 
     def start(self) -> None:
         """Load the reward, or raise an error that says why it cannot be loaded."""
@@ -70,7 +77,9 @@ def _build_scorer(reward: RewardSource, precision: str, context: RunContext) -> 
     if reward.kind != "classifier":
         return FunctionReward(reward)
     classifier = ClassifierReward(reward, precision)
-    return ToolAugmentedReward(reward, precision) if classifier.reward_head.trace else classifier
+    if classifier.reward_head.trace:
+        return ToolAugmentedReward(reward, precision)
+    return VisionClassifierReward(reward, precision) if classifier.config.model_type in VISION_FAMILIES else classifier
 
 
 def _start(reward: RewardSource, scorer: Scorer) -> None:
@@ -153,6 +162,7 @@ class Rewards:
         self.skipped_batches: list[int] = []
         """The size of each batch since the last one in which any prompt was scored."""
         self.has_warned_of_none = False
+        self.warned_of_images: set[int] = set()
 
     def start(self) -> None:
         for reward, scorer in self.sources:
@@ -166,6 +176,7 @@ class Rewards:
         """Return, for each prompt, its answers' scores or the reason why it was skipped. All ranks get all results."""
         if not self.sources:
             return [[Score(0.0, {}) for _ in group] for group in answers]
+        self._warn_of_ignored_images(prompts)
         local_indices = range(ranks.rank(), len(prompts), ranks.world_size())
         results: dict[int, list[Score] | str] = {}
         failures: list[RolloutError] = []
@@ -207,6 +218,17 @@ class Rewards:
             else:
                 waits.append((reward, scorer.submit(prompt, completions)))
         return waits
+
+    def _warn_of_ignored_images(self, prompts: Sequence[Prompt]) -> None:
+        for prompt in (each for each in prompts if image_parts(each.chat)):
+            for index in routed_rewards([reward for reward, _ in self.sources], prompt):
+                reward, scorer = self.sources[index]
+                if scorer.ignored_images and index not in self.warned_of_images:
+                    self.warned_of_images.add(index)
+                    self.context.print(
+                        f"warning: reward {reward.title} scores the text without its images, because "
+                        f"{scorer.ignored_images}: first at {prompt.location}"
+                    )
 
     def _warn_of_unscored(self, prompts: Sequence[Prompt], results: list[list[Score] | str]) -> None:
         for prompt, scores in zip(prompts, results, strict=True):

@@ -14,7 +14,7 @@ from megalign.tools.settings import MAX_CALL_SECONDS, TraceGenerationSettings
 
 KINDS_OF_KEYS = {
     **dict.fromkeys(["label", "reads", *TraceGenerationSettings.model_fields], ("classifier",)),
-    **dict.fromkeys(["url", "model", "rubric", "max_score", "api_key_env"], ("judge",)),
+    **dict.fromkeys(["url", "model", "rubric", "max_score", "api_key_env", "send_images"], ("judge",)),
     **dict.fromkeys(["kwargs", "concurrency"], ("function", "judge")),
     "column": ("math", "function", "judge"),
     "retries": ("worker", "judge"),
@@ -63,6 +63,8 @@ class RewardSource(TraceGenerationSettings):
     """What a judge is told to look for: by default, how correct and how helpful the answer is."""
     max_score: PositiveFloat = 10.0
     """The top of the scale that a judge is asked for. The reward is the judge's score divided by this."""
+    send_images: bool = False
+    """Whether a judge is sent a prompt's images, as data URLs. If not, it reads only where they were."""
     api_key_env: str | None = None
     """The name of the environment variable that holds a judge's API key. By default, no key is sent."""
     concurrency: Annotated[int, Field(ge=1, le=MAX_CONCURRENT_CALLS)] = 64

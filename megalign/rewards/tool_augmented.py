@@ -19,7 +19,7 @@ from megalign.generation.generator import Completion, Request
 from megalign.generation.settings import DEFAULT_BATCH_SIZE, Sampling
 from megalign.hf.read_architecture import read_architecture
 from megalign.platform.patches.decoding import patch_model
-from megalign.rewards.classifier import ClassifierReward
+from megalign.rewards.classifier import ClassifierReward, without_images
 from megalign.rewards.settings import RewardSource
 from megalign.tools.toolbox import Toolbox
 from megalign.tools.tracer import Tracer, trace_stops
@@ -64,7 +64,8 @@ class ToolAugmentedReward(ClassifierReward):
         super().close()
 
     def _score(self, model: Any, prompt: Prompt, completions: Sequence[str]) -> list[float]:
-        openings = [self._truncate_left(self.encoder.opening(prompt.chat, prompt.row, each)) for each in completions]
+        chat = without_images(prompt.chat)
+        openings = [self._truncate_left(self.encoder.opening(chat, prompt.row, each)) for each in completions]
         tracer = Tracer(self.reward, self.encoder, partial(self._generate, model.language_model), self.toolbox.run)
         texts = tracer.traces([self.encoder.encode(opening) for opening in openings])
         return self._score_encoded(model, [{"input_ids": text, "attention_mask": [1] * len(text)} for text in texts])

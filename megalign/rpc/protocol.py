@@ -6,17 +6,17 @@ These extend NeMo-Aligner's protocol. A policy worker's messages are in `generat
 import json
 import os
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from hashlib import sha256
 from typing import Annotated, Any, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from megalign.engine.settings import Optim
 from megalign.errors import UserError
-from megalign.settings import Settings
+from megalign.settings import Settings, omit_if_empty
 
 PROTOCOL_VERSION = 1
 TOKEN = "MEGALIGN_TOKEN"
@@ -25,6 +25,8 @@ CONTROL = "megalign"
 """The name of the Triton model that receives the `...Call` messages."""
 CHATS = "megalign_reward"
 """The name of the Triton model that scores chats sent as text."""
+REQUEST_IMAGE_BYTES = 2**24
+"""Images are sent together until they take this many bytes, which keeps a request within Triton's limit."""
 
 SaveName = Annotated[str, Field(pattern=r"^step_\d{1,18}\.[0-9a-f]{8}$")]
 
@@ -50,6 +52,12 @@ class WorkerDescription(Settings):
     scores_chats: bool = False
     version: int = 0
     """The version of a policy's weights, or the number of updates that a critic has made."""
+    reads_images: bool = False
+    """Whether a critic has a vision tower."""
+    scores_images: bool = False
+    """Whether the reward model has a vision tower."""
+
+    serializer = omit_if_empty("reads_images", "scores_images")
 
 
 class BeginCall(Settings):
@@ -62,11 +70,32 @@ class BeginCall(Settings):
     clip: PositiveFloat
 
 
+class ImagePlace(Settings):
+    """An `ImageSpan` in one of a call's rows. An `ImagesCall` brings the image itself."""
+
+    row: NonNegativeInt
+    digest: str = Field(pattern=r"^[0-9a-f]{32}$")
+    max_tokens: Annotated[int, Field(gt=0, lt=2**31)] | None
+    start: NonNegativeInt
+    stop: PositiveInt
+
+
+class ImagesCall(Settings):
+    """The files of images that the critic's last reply has listed as `missing`, each in base64."""
+
+    call: Literal["images"] = "images"
+    session: str
+    contents: list[str] = Field(repr=False)
+
+
 class ValuesCall(Settings):
     """A request for the critic's value estimates of the tokens sent with it."""
 
     call: Literal["values"] = "values"
     session: str
+    images: list[ImagePlace] = []
+
+    serializer = omit_if_empty("images")
 
 
 class TrainCall(Settings):
@@ -77,6 +106,9 @@ class TrainCall(Settings):
     number: PositiveInt
     """The number of this update. Repeating the last number returns the same reply and changes nothing."""
     lr: NonNegativeFloat
+    images: list[ImagePlace] = []
+
+    serializer = omit_if_empty("images")
 
 
 class SaveCall(Settings):
@@ -96,6 +128,10 @@ class ChatToScore(Settings):
     messages: list[dict[str, Any]] = Field(min_length=1)
     tools: list[Any] | None = None
     completion: str
+    images: list[str] = Field([], repr=False)
+    """An image file in base64 for each content part `{"type": "image"}` of the messages."""
+
+    serializer = omit_if_empty("images")
 
 
 def authorization() -> str | None:
@@ -119,6 +155,20 @@ def digest(table: Mapping[str, Any]) -> str:
 def concatenate_rows(rows: Sequence[ArrayLike], dtype: type) -> NDArray[Any]:
     """Concatenate rows, each of shape [length], into one array of shape [total length]."""
     return np.concatenate(rows).astype(dtype, copy=False)
+
+
+def in_requests[T](items: Iterable[T], size: Callable[[T], int]) -> Iterator[list[T]]:
+    """Split items, each with images of `size` bytes, into the lists that one request each can carry."""
+    request: list[T] = []
+    total = 0
+    for item in items:
+        total += size(item)
+        if request and total > REQUEST_IMAGE_BYTES:
+            yield request
+            request, total = [], size(item)
+        request.append(item)
+    if request:
+        yield request
 
 
 def flat_tokens(rows: Sequence[Any]) -> dict[str, NDArray[Any]]:

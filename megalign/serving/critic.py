@@ -2,6 +2,7 @@
 
 import gc
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import batched, islice
 from typing import Any, cast
 
@@ -9,6 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from megalign.bridge.settings import Parallel
+from megalign.data.images.image import Image, ImageSpan
+from megalign.data.images.parts import part_image
 from megalign.data.sample import Sample
 from megalign.engine.settings import Optim
 from megalign.errors import MegalignError, NonFiniteError, UserError
@@ -17,9 +20,19 @@ from megalign.platform.device import release_cached_memory
 from megalign.recipes.online import singleton_groups
 from megalign.recipes.ppo.critic import CRITIC, CriticSettings, LocalCritic
 from megalign.recipes.recipe import RecipeModel
-from megalign.rpc.protocol import BeginCall, SaveCall, TrainCall, ValuesCall, concatenate_rows, save_name, split_rows
+from megalign.rpc.protocol import (
+    BeginCall,
+    ImagePlace,
+    ImagesCall,
+    SaveCall,
+    TrainCall,
+    ValuesCall,
+    concatenate_rows,
+    save_name,
+    split_rows,
+)
 from megalign.serving.requests import TEXT_OR_TOKENS, Rows, check_numbers, required_inputs
-from megalign.serving.reward import REWARDS, EngineWorker
+from megalign.serving.reward import REWARDS, EngineWorker, unscored_sample
 from megalign.serving.saves import CriticSaves
 from megalign.serving.settings import WorkerSettings
 from megalign.serving.triton_server import Arrays, TensorSpec
@@ -57,6 +70,8 @@ class CriticWorker(EngineWorker):
         self.last_reply: dict[str, Any] | None = None
         self.unsaved = False
         """Whether `critic_train` has made updates that no save holds. A run asks for saves of its own updates."""
+        self.images: dict[str, Image | None] = {}
+        """The images of the current step by their digests, with None for those that the run has yet to send."""
 
     def load(self) -> None:
         super().load()
@@ -66,7 +81,8 @@ class CriticWorker(EngineWorker):
             print(f"resuming from {saved.path}", flush=True)
 
     def state(self) -> dict[str, Any]:
-        return super().state() | {"version": self.engine.update_count}
+        reads_images = {"reads_images": True} if self.model.vision else {}
+        return super().state() | {"version": self.engine.update_count} | reads_images
 
     def finish(self) -> None:
         if self.unsaved:
@@ -89,6 +105,7 @@ class CriticWorker(EngineWorker):
             return lambda call, inputs: handler(call, inputs) if call.session == self.session else {"lost": True}
 
         handlers: dict[type[Settings], Handler] = {
+            ImagesCall: self._keep_images,
             ValuesCall: self._reply_with_values,
             TrainCall: self._train_once,
             SaveCall: self._save,
@@ -104,7 +121,9 @@ class CriticWorker(EngineWorker):
         # The engine gives the value before each scored token, so an extra token yields the value after each real one.
         samples = [Sample(np.append(row, 0), np.arange(len(row) + 1)) for rows, _ in requests for row in rows]
         values = iter(self.on_all_ranks(self._values, samples))
-        replies = self.rewards([rows for rows, _ in requests]) if self.reward_spec else [{} for _ in requests]
+        replies: list[Arrays] = [{} for _ in requests]
+        if self.reward_spec:
+            replies = self.rewards([list(map(unscored_sample, rows)) for rows, _ in requests])
         for (rows, width), reply in zip(requests, replies, strict=True):
             reply["values"] = np.stack([np.pad(each, (0, width - len(each))) for each in islice(values, len(rows))])
         return replies
@@ -163,7 +182,28 @@ class CriticWorker(EngineWorker):
         return {"updates": self.engine.update_count}
 
     def _reply_with_values(self, call: ValuesCall, inputs: Arrays) -> dict[str, Any]:
-        return {"values": concatenate_rows(self.on_all_ranks(self._values, self._read_samples(inputs)), np.float32)}
+        if missing := self._missing_images(call.images):
+            return {"missing": missing}
+        samples = self._read_samples(inputs, call.images)
+        return {"values": concatenate_rows(self.on_all_ranks(self._values, samples), np.float32)}
+
+    def _missing_images(self, places: list[ImagePlace]) -> list[str]:
+        """Return the digests of the images that the run has to send first. If there are any, drop those of earlier
+        steps."""
+        named = {place.digest: self.images.get(place.digest) for place in places}
+        if missing := [digest for digest, image in named.items() if image is None]:
+            self.model.require_vision()
+            self.images = named
+        return missing
+
+    def _keep_images(self, call: ImagesCall, inputs: Arrays) -> dict[str, Any]:
+        for content in call.contents:
+            self.reader.check_image_bytes(len(content) * 3 // 4)
+            image = part_image(self.read_image(content))
+            if image.digest.hex() not in self.images:
+                raise UserError("the critic has not asked for this image")
+            self.images[image.digest.hex()] = image
+        return {}
 
     def _train_once(self, call: TrainCall, inputs: Arrays) -> dict[str, Any]:
         """Apply the next numbered update. If the last one is sent again, repeat its reply without applying it."""
@@ -171,8 +211,10 @@ class CriticWorker(EngineWorker):
             return self.last_reply
         if call.number != self.engine.update_count + 1:
             raise UserError(f"update {call.number} is out of order: the critic has made {self.engine.update_count}")
+        if missing := self._missing_images(call.images):
+            return {"missing": missing}
         try:
-            samples = self._read_samples(inputs, "returns", "old_values")
+            samples = self._read_samples(inputs, call.images, "returns", "old_values")
             self.last_reply = {"metrics": self.on_all_ranks(self._update, samples, call.lr)}
         except NonFiniteError as error:
             return {"not_finite": str(error)}
@@ -184,7 +226,7 @@ class CriticWorker(EngineWorker):
         self.saves.prune(call.run, call.keep)
         return {}
 
-    def _read_samples(self, inputs: Arrays, *names: str) -> list[Sample]:
+    def _read_samples(self, inputs: Arrays, places: list[ImagePlace], *names: str) -> list[Sample]:
         """Return a control call's samples.
 
         `tokens` and `mask` are [total tokens], and each of `names` is [scored tokens].
@@ -198,8 +240,17 @@ class CriticWorker(EngineWorker):
             raise UserError("mask must score a token of each row")
         for name, array in zip(names, values, strict=True):
             check_numbers(array, name, (sum(counts),))
-        columns = zip(rows, masks, *(split_rows(array, counts) for array in values), strict=True)
-        return [Sample(row, scored, dict(zip(names, arrays, strict=True))) for row, scored, *arrays in columns]
+        spans: list[list[ImageSpan]] = [[] for _ in rows]
+        for place in places:
+            if place.row >= len(rows):
+                raise UserError(f"an image is in row {place.row}, but the call has {len(rows)} rows")
+            image = replace(cast(Image, self.images[place.digest]), max_tokens=place.max_tokens)
+            spans[place.row].append(ImageSpan(image, place.start, place.stop))
+        columns = zip(rows, masks, spans, *(split_rows(array, counts) for array in values), strict=True)
+        return [
+            Sample(row, scored, dict(zip(names, arrays, strict=True)), images=images)
+            for row, scored, images, *arrays in columns
+        ]
 
     # The methods below run on every rank.
 

@@ -13,9 +13,9 @@ from megalign.config.run import RunConfig
 from megalign.data.dataset import Dataset
 from megalign.data.order import BatchOrder
 from megalign.data.prompts import group_prompts
-from megalign.data.sample import Group
+from megalign.data.sample import Group, flatten_groups
 from megalign.errors import UserError
-from megalign.hf.checkpoint import HfCheckpoint
+from megalign.hf.checkpoint import HfCheckpoint, stored_reward_head
 from megalign.platform import ranks
 from megalign.platform.device import gpu_count
 from megalign.recipes.requirements import POLICY, ExtraModel, Phase
@@ -26,6 +26,9 @@ from megalign.tools.toolbox import Toolbox
 from megalign.training.data import RunData, load_data
 from megalign.training.models import check_same_ids, open_extra, open_model, open_policy
 from megalign.training.run_folder import RunFolder
+
+CHECKED_ROWS = 32
+"""The number of each set's rows on whose images two models' processors are compared."""
 
 
 def count_ranks(parallel: Parallel) -> int:
@@ -100,11 +103,15 @@ class Job:
         ).checked()
         data = load_data(run, checkpoint)
         _check_rewards_and_tools(run, checkpoint, data)
+        policy = replace(policy, checkpoint=_keeping_tower(run, checkpoint, data))
+        for role, other in others.items():
+            _check_same_image_tokens(role, other, checkpoint, data)
         specs = {role: _extra_spec(role, extras[role], other, policy, weights) for role, other in others.items()}
         policy = policy.with_weights() if weights else policy
         reference, reference_name = policy.checkpoint, run.reference or run.model
         if reference_name != start and run.requirements.reference:
             reference = shortened(open_model(run, reference_name))
+            _check_same_image_tokens("reference", reference, checkpoint, data)
             reference = reference.as_reference_of(policy.checkpoint) if weights else reference
         resolved = run.model_copy(update={"parallel": parallel, "precision": policy.precision})
         return cls(resolved, count, {POLICY: policy, **specs}, reference, data)
@@ -197,6 +204,35 @@ def _check_rewards_and_tools(run: RunConfig, policy: HfCheckpoint, data: RunData
     elif isinstance(run.recipe, ToolSettings):
         with closing(Toolbox(run.recipe)) as toolbox:
             toolbox.schemas()
+
+
+def _keeping_tower(run: RunConfig, checkpoint: HfCheckpoint, data: RunData) -> HfCheckpoint:
+    """Make a reward model that is given images keep its vision tower, and record the images' resolution."""
+    head = checkpoint.reward_head
+    if not head or not (data.has_images or checkpoint.keeps_vision or run.vision.train != "none"):
+        return checkpoint
+    # Further training on text alone leaves the resolution as it was.
+    earlier = None if data.has_images else stored_reward_head(checkpoint.config, checkpoint.name)
+    head = head.model_copy(update={"max_image_tokens": (earlier or run.data).max_image_tokens})
+    return replace(checkpoint, keeps_vision=True, reward_head=head)
+
+
+def _check_same_image_tokens(role: str, other: HfCheckpoint, policy: HfCheckpoint, data: RunData) -> None:
+    """Refuse a model that reads the policy's token ids, but has no tower or gives an image other tokens."""
+    if not data.has_images or other.folder == policy.folder:
+        return
+    rows = [row for each in data.named().values() for row in [each.largest(), *each.evenly_spaced(CHECKED_ROWS)]]
+    try:
+        processors = other.image_processor, policy.image_processor
+        for image in {span.image for sample in flatten_groups(rows) for span in sample.images}:
+            theirs, ours = (processor.layout(image) for processor in processors)
+            if (theirs.text, theirs.grid) != (ours.text, ours.grid):
+                raise UserError(
+                    f"{other.name} must have the model's image processor, since it reads the same ids, but it gives "
+                    f"an image of {image.size[0]} x {image.size[1]} other tokens ({theirs.tokens} and {ours.tokens})"
+                )
+    except UserError as error:
+        raise UserError(f"the rows have images, which the {role} has to read too: {error}") from None
 
 
 def _extra_spec(role: str, model: ExtraModel, checkpoint: HfCheckpoint, policy: ModelSpec, weights: bool) -> ModelSpec:

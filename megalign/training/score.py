@@ -61,6 +61,8 @@ def score(run: RunConfig) -> str:
         overrides = {
             "recipe": run.recipe.model_copy(update={"pooling": reward_head.pooling, **reward_head.trace.model_dump()})
         }
+    if reward_head.max_image_tokens and "max_image_tokens" not in run.data.model_fields_set:
+        overrides["data"] = run.data.model_copy(update={"max_image_tokens": reward_head.max_image_tokens})
     job = Job.prepare(ScoreRun(**dict(run) | overrides).for_inference())
     if SCORE_HEAD not in job.checkpoint.files:
         raise UserError(f"model {run.model} is not a reward model: it has no {SCORE_HEAD}")

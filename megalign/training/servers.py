@@ -57,7 +57,8 @@ def connect_servers(job: Job, output: Path, context: RunContext, keep_weights: b
         # The workers come first, so that a fault in one shows before any server is started.
         for role, model in job.run.requirements.models.items():
             if model.connect:
-                models[role] = model.connect(RemoteSetup(job.checkpoint, job.steps, run_id, context))
+                setup = RemoteSetup(job.checkpoint, job.steps, run_id, context, job.data.has_images)
+                models[role] = model.connect(setup)
                 stack.enter_context(closing(models[role])).check()
         if job.run.online and settings.engine != "hf":
             urls: Sequence[str] = settings.urls

@@ -65,7 +65,10 @@ def _begin(job: Job, folder: RunFolder) -> MicrobatchSize | None:
         return None
     if warning := memory.warning(job):
         print(warning, flush=True)
-    if job.checkpoint.reward_head and not classifier_class(family := job.checkpoint.config.model_type):
-        print(f"warning: transformers has no classifier of the type {family}: only `megalign score` will read this one")
+    model = job.checkpoint
+    family = model.stored_config["model_type"] if model.keeps_vision else model.config.model_type
+    if model.reward_head and not classifier_class(family):
+        reader = "megalign" if model.keeps_vision else "`megalign score`"
+        print(f"warning: transformers has no classifier of the type {family}: only {reader} will read this one")
     folder.write_config(job.run)
     return size

@@ -5,12 +5,12 @@ from ipaddress import ip_address
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
-from pydantic import AfterValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_serializer
+from pydantic import AfterValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from megalign.data.images.image import ImageSpan
 from megalign.generation.generator import Completion
 from megalign.generation.settings import Sampling
-from megalign.settings import Settings
+from megalign.settings import Settings, omit_if_empty
 
 ANSWERS = "megalign_answers"
 """The name of the Triton model that takes `CollectCall`s. They wait, so they would hold up the other calls."""
@@ -126,10 +126,7 @@ class NumberedRequest(Settings):
     stops: list[NonNegativeInt] = Field(min_length=1, max_length=256)
     images: list[SentImage] = []
 
-    @model_serializer(mode="wrap")
-    def _without_empty_images(self, serialize: Any) -> dict[str, Any]:
-        """A worker of an earlier release refuses the key `images`."""
-        return {key: value for key, value in serialize(self).items() if value or key != "images"}
+    serializer = omit_if_empty("images")
 
 
 class SubmitCall(Settings):

@@ -10,6 +10,9 @@ from megalign.data.location import SURROGATE
 from megalign.errors import UserError, error_reason
 from megalign.rewards.scoring import LARGEST
 
+type Digests = tuple[str, ...]
+"""The hashes of a prompt's images."""
+
 
 class _Fields(BaseModel):
     model_config = ConfigDict(allow_inf_nan=False, coerce_numbers_to_str=True)
@@ -26,8 +29,14 @@ class SampledOutput(_Fields):
     finish: Literal["stop", "length"]
 
 
+class _ListedImage(_Fields):
+    blake2b: str
+    """The hash of the image's file, which tells apart prompts that have the same words."""
+
+
 class _Instance[T](_Fields):
     input: str
+    images: list[_ListedImage] | None = None
     output: list[T]
 
 
@@ -35,13 +44,16 @@ class _File[T](_Fields):
     instances: list[_Instance[T]]
 
 
-def read_instances(path: Path, output_type: Any) -> list[tuple[str, list[Any]]]:
-    """Return each input of a file with its outputs, which are validated as `output_type`."""
+def read_instances(path: Path, output_type: Any) -> list[tuple[str, Digests | None, list[Any]]]:
+    """Return each input of a file with any images that it lists, and its outputs, validated as `output_type`."""
     try:
         stored = json.loads(path.read_bytes().rstrip(b"\x1a"), strict=False)
         if SURROGATE.search(json.dumps(stored, ensure_ascii=False)):
             raise UserError(f"{path} holds half of a surrogate pair, such as \\ud83d on its own")
-        return [(instance.input, instance.output) for instance in _File[output_type].model_validate(stored).instances]
+        return [
+            (each.input, None if each.images is None else tuple(image.blake2b for image in each.images), each.output)
+            for each in _File[output_type].model_validate(stored).instances
+        ]
     except FileNotFoundError:
         raise UserError(f"{path} does not exist, and the stage that would write it is turned off") from None
     except ValidationError as error:
@@ -51,7 +63,7 @@ def read_instances(path: Path, output_type: Any) -> list[tuple[str, list[Any]]]:
         raise UserError(f"cannot read {path}: {error_reason(error)}") from error
 
 
-def dump_instances(file_type: str, instances: list[tuple[str, list[Any]]]) -> bytes:
+def dump_instances(file_type: str, instances: list[dict[str, Any]]) -> bytes:
     """Return the contents of an LMFlow file, with one instance on each line."""
-    lines = ",\n".join(json.dumps({"input": text, "output": output}, ensure_ascii=False) for text, output in instances)
+    lines = ",\n".join(json.dumps(instance, ensure_ascii=False) for instance in instances)
     return f'{{"type": "{file_type}", "instances": [\n{lines}\n]}}\n'.encode()

@@ -10,6 +10,7 @@ from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
+from megalign.data.images.parts import image_parts, without_image_data
 from megalign.data.location import RowLocation
 from megalign.data.prompts import Prompt, group_prompts
 from megalign.data.sample import Group, Sample
@@ -17,7 +18,7 @@ from megalign.errors import RolloutError, UserError
 from megalign.hf.checkpoint import HfCheckpoint
 from megalign.platform import ranks
 from megalign.platform.disk import checksum, unused_path, write_atomically
-from megalign.recipes.iterative_dpo.lmflow import SampledOutput, ScoredOutput, dump_instances, read_instances
+from megalign.recipes.iterative_dpo.lmflow import Digests, SampledOutput, ScoredOutput, dump_instances, read_instances
 from megalign.rollout.sampler import ROUND, Sampler
 from megalign.tools.responses import Response
 
@@ -29,7 +30,7 @@ ORIGIN = "origin.json"
 GAP_ANSWERS = 64
 """The number of a round's answers on which `logprob_gap` is checked."""
 OPTIONAL_REWARD_KEYS = {"tools", "tool_rounds", "trace_tokens", "strip_reasoning", "data_source", "kwargs"}
-OPTIONAL_REWARD_KEYS |= {"pattern", "lenient", "model", "rubric", "max_score"}
+OPTIONAL_REWARD_KEYS |= {"pattern", "lenient", "model", "rubric", "max_score", "send_images"}
 """The reward keys that change the scores, and that are stored with them only if they are set."""
 
 
@@ -164,8 +165,12 @@ class Stages:
     def _write(
         self, name: str, file_type: str, prompts: list[Prompt], outputs: list[list[Any]], origin: str | None
     ) -> None:
+        def instance(prompt: Prompt, output: list[Any]) -> dict[str, Any]:
+            images = image_parts(without_image_data(prompt.chat))
+            return {"input": self._templated_prompt(prompt), **({"images": images} if images else {}), "output": output}
+
         def write(path: Path) -> None:
-            content = dump_instances(file_type, list(zip(map(self._templated_prompt, prompts), outputs, strict=True)))
+            content = dump_instances(file_type, [instance(*each) for each in zip(prompts, outputs, strict=True)])
             path.parent.mkdir(parents=True, exist_ok=True)
             if origin:
                 stamp = {"checksum": zlib.crc32(content), "made_from": origin}
@@ -175,20 +180,32 @@ class Stages:
         ranks.on_rank_0(partial(write, self.folder / name))
 
     def _read(self, name: str, output_type: Any) -> dict[Prompt, list[Any]]:
-        """Return a file's outputs by prompt. An input is a whole templated prompt, or only its last user turn."""
+        """Return a file's outputs by prompt. An input is a whole templated prompt, or only its last user turn.
+
+        An instance that lists no images is matched by its input alone, unless that leaves a choice of pictures.
+        """
         path = self.folder / name
-        waiting = defaultdict[str, deque[Prompt]](deque)
+        waiting = defaultdict[tuple[str, Digests], deque[Prompt]](deque)
+        pictures = defaultdict[str, set[Digests]](set)
         outputs_by_prompt = {}
         for prompt in self.prompts:
+            digests = tuple(span.image.digest.hex() for span in prompt.images)
             for text in {prompt.text, self._templated_prompt(prompt)}:
-                waiting[text].append(prompt)
+                waiting[text, digests].append(prompt)
+                pictures[text].add(digests)
         instances = ranks.on_rank_0(partial(read_instances, path, output_type))
         unmatched = []
-        for number, (text, output) in enumerate(instances, 1):
-            if waiting[text]:
-                outputs_by_prompt[waiting[text].popleft()] = output
+        for number, (text, listed, output) in enumerate(instances, 1):
+            location, candidates = RowLocation(str(path), number, "instance"), pictures[text]
+            digests = listed or ()
+            if listed is None and candidates and digests not in candidates:
+                if len(candidates) > 1:
+                    raise location.error("prompts with different images have this input, so it needs the key 'images'")
+                (digests,) = candidates
+            if prompts := waiting[text, digests]:
+                outputs_by_prompt[prompts.popleft()] = output
             else:
-                unmatched.append(RowLocation(str(path), number, "instance"))
+                unmatched.append(location)
         if not outputs_by_prompt:
             raise UserError(f"{path} has none of the prompts of round {self.number}")
         if unmatched:

@@ -1,6 +1,7 @@
 """The client of a critic that runs on a worker. Rank 0 calls the worker, while the other ranks poll for the result."""
 
 import secrets
+from base64 import b64encode
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
@@ -10,7 +11,7 @@ from numpy.typing import NDArray
 
 from megalign.data.sample import Group, Sample, flatten_branches, flatten_groups
 from megalign.engine.settings import Optim
-from megalign.errors import NonFiniteError, RemoteModelError, WorkerError
+from megalign.errors import NonFiniteError, RemoteModelError, UserError, WorkerError
 from megalign.platform import ranks, stall
 from megalign.platform.thread_pool import DaemonThreadPool
 from megalign.recipes.ppo.critic import CRITIC, CriticSettings
@@ -18,15 +19,18 @@ from megalign.recipes.requirements import RemoteSave, RemoteSetup
 from megalign.rpc.endpoint import Endpoint
 from megalign.rpc.protocol import (
     BeginCall,
+    ImagePlace,
+    ImagesCall,
     SaveCall,
     TrainCall,
     ValuesCall,
     concatenate_rows,
     flat_tokens,
+    in_requests,
     save_name,
     split_rows,
 )
-from megalign.rpc.triton_client import WorkerRequirements, call
+from megalign.rpc.triton_client import WorkerRequirements, call, describe
 from megalign.settings import Settings, narrow_to
 
 
@@ -44,11 +48,16 @@ class RemoteCritic:
         self.endpoint = Endpoint(settings.url, "ppo.critic", settings.timeout, settings.retries, setup.context)
         self.run_id, self.owner = setup.run_id, f"{setup.run_id}.{secrets.token_hex(8)}"
         self.thread, self.session = DaemonThreadPool(), secrets.token_hex(8)
+        self.has_images = setup.has_images
         self.saved: str | None = None
         self.updates = self.saved_updates = 0
 
     def check(self) -> None:
         self._on_rank_0(partial(self.worker_requirements.check, self.endpoint))
+        if self.has_images and not (worker := self._on_rank_0(partial(describe, self.endpoint))).reads_images:
+            raise UserError(
+                f"the rows have images, but the critic at {self.endpoint.url}, {worker.model}, has no vision tower"
+            )
 
     def restore(self, save: RemoteSave | None) -> None:
         self.saved = save.name if save else None
@@ -102,10 +111,10 @@ class RemoteCritic:
             if branches := [branch for branch in flatten_branches(samples) if branch.scored]:
                 arrays |= flat_tokens([each.tokens for each in branches])
                 arrays["mask"] = concatenate_rows([each.mask for each in branches], np.bool_)
-            reply = call(self.endpoint, message, **arrays)
+            reply = self._call_with_images(message, branches, arrays)
             if "lost" in reply and self.updates == self.saved_updates:
                 self._begin_session()
-                reply = call(self.endpoint, message, **arrays)
+                reply = self._call_with_images(message, branches, arrays)
             if "lost" in reply:
                 raise WorkerError(
                     f"{self.endpoint.url} has restarted or served another client, and lost this run's updates"
@@ -113,6 +122,22 @@ class RemoteCritic:
             return reply
 
         return self._on_rank_0(attempt)
+
+    def _call_with_images(self, message: Settings, rows: list[Sample], arrays: dict[str, Any]) -> dict[str, Any]:
+        """Send a call that names its rows' images. If the worker lacks some, send those and repeat the call."""
+        spans = [(row, span, span.image.digest.hex()) for row, sample in enumerate(rows) for span in sample.images]
+        if places := [
+            ImagePlace(row=row, digest=digest, max_tokens=span.image.max_tokens, start=span.start, stop=span.stop)
+            for row, span, digest in spans
+        ]:
+            message = message.model_copy(update={"images": places})
+        reply = call(self.endpoint, message, **arrays)
+        if "missing" not in reply:
+            return reply
+        images = {digest: span.image for _, span, digest in spans}
+        for contents in in_requests((b64encode(images[each].read()).decode() for each in reply["missing"]), len):
+            call(self.endpoint, ImagesCall(session=self.session, contents=contents))
+        return call(self.endpoint, message, **arrays)
 
     def _on_rank_0[T](self, work: Callable[[], T]) -> T:
         try:
