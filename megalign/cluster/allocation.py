@@ -14,7 +14,8 @@ import yaml
 from megalign.bridge.settings import Parallel
 from megalign.config.cluster import WorkerPlacement, Workers
 from megalign.config.keys import check_keys, validate
-from megalign.config.loading import apply_overrides, checked_run
+from megalign.config.loading import checked_run
+from megalign.config.overrides import apply_overrides
 from megalign.config.run import RunConfig
 from megalign.data.images.processor import ImageProcessor
 from megalign.errors import UserError

@@ -6,7 +6,8 @@ from pathlib import Path
 from megalign.bridge.settings import Lora
 from megalign.config.conflicts import check_online
 from megalign.config.limits import check_limits
-from megalign.config.loading import apply_overrides, dump_run, parse_run, read_user_settings
+from megalign.config.loading import dump_run, parse_run, read_user_settings
+from megalign.config.overrides import apply_overrides
 from megalign.config.run import EvalRunConfig
 from megalign.errors import UserError
 from megalign.platform.disk import unused_path

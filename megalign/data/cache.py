@@ -17,7 +17,8 @@ from pathlib import Path
 from uuid import uuid4
 
 from megalign.data.groups import RowEncoder
-from megalign.data.images.loading import ImageFiles, ImageLoader
+from megalign.data.images.loading import ImageLoader
+from megalign.data.images.store_files import ImageFiles
 from megalign.data.location import BadRowError, Row, RowLocation, Rows
 from megalign.data.readers.sources import FileSource, RowSource
 from megalign.data.settings import FIELDS

@@ -6,7 +6,6 @@ import re
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from functools import cached_property, lru_cache, partial
-from itertools import count
 from os.path import commonprefix
 from typing import Any, Self
 
@@ -20,35 +19,12 @@ from megalign.data.images.parts import chat_images, image_parts
 from megalign.data.images.processor import ImageProcessor
 from megalign.data.location import Row
 from megalign.data.markers import ESCAPE, Escaper, MarkerTokenizer, Tokens, refuse_surrogates
+from megalign.data.omissions import OmissionFinder
 from megalign.data.records import read_template_kwargs
 from megalign.data.sample import Sample
 from megalign.data.settings import DEFAULT_TEMPLATE_DATE, Data
-from megalign.data.template import (
-    INLINE_REASONING,
-    MARK,
-    MARKED_TURN,
-    QUESTION,
-    REASONING_KEYS,
-    ChatTemplate,
-    call_turn,
-    keyed_reasoning,
-    with_function,
-    without_reasoning,
-)
+from megalign.data.template import MARK, MARKED_TURN, ChatTemplate
 from megalign.data.turns import ChatTurns, EditedText, TurnText
-
-__all__ = ["MARK", "MARKED_TURN", "QUESTION", "REASONING_KEYS", "ChatEncoder", "EncodedChat", "call_turn"]
-
-PART_NAMES = {
-    "system": "a system prompt",
-    "developer": "a system prompt",
-    "tool": "tool results",
-    "ipython": "tool results",
-}
-"""What the content of a message is called when a template leaves it out, by the message's role."""
-PART = re.compile(r"megalignpart\d+x")
-"""The text that stands for one part of a chat, to see whether the template writes that part."""
-CACHED_SHAPES = 1024
 
 
 @dataclass(frozen=True)
@@ -95,7 +71,7 @@ class ChatEncoder:
             is_replaced=bool(self.settings.chat_template),
         )
         self.template = self._new_template(template_kwargs)
-        self._omissions: dict[object, list[str]] = {}
+        self._omissions = OmissionFinder(self.template)
 
     @classmethod
     def for_data(
@@ -131,7 +107,7 @@ class ChatEncoder:
             encoder = copy.copy(self)
             encoder.template_kwargs = self.template_kwargs | self._escape(json.loads(variables))
             encoder.template = self._new_template(encoder.template_kwargs)
-            vars(encoder).update(_omissions={})
+            vars(encoder).update(_omissions=OmissionFinder(encoder.template))
             # The copy must add further variables to its own, and not to those of `self`.
             vars(encoder).pop("_with_variables", None)
             return encoder
@@ -254,29 +230,10 @@ class ChatEncoder:
         """Return the kinds of content, such as `reasoning`, that the chat has but its sample lacks.
 
         Turns are scored from the index `first_scored` on, and a chat with nothing after it is a prompt. With `whole`,
-        the chat is rendered once. The result depends only on the chat's shape, so it is computed once for each shape.
+        the chat is rendered once.
         """
-        chat, tools, parts = _with_numbered_parts(chat, tools)
         turns = _scored_turns(chat, first_scored)
-        messages = tuple((message["role"], message["content"]) for message in chat)
-        shape = messages, tuple(parts.values()), tuple(turns), first_scored, whole
-        if shape not in self._omissions:
-            if len(self._omissions) >= CACHED_SHAPES:
-                self._omissions.clear()
-            try:
-                text = self.render(chat, tools, generation_prompt=first_scored == len(chat))
-                written = _parts_in(text)
-                if turns and not whole and not self._whole_history:
-                    texts = ChatTurns(self.template, chat, tools).texts(turns)
-                    context = _parts_in([each.added for each in texts]) | (written & _parts_in(chat[turns[-1] :]))
-                    # What belongs to a scored turn counts only where it is scored.
-                    written = context - _parts_in([chat[turn] for turn in turns])
-                    written |= _parts_in([each.answer for each in texts])
-            except ValueError:
-                # The template accepts the real chat, and nothing more can be learnt about it.
-                written = set(parts)
-            self._omissions[shape] = sorted({name for part, name in parts.items() if part not in written})
-        return self._omissions[shape]
+        return self._omissions.find(chat, tools, turns, first_scored == len(chat), whole or self._whole_history)
 
     def _escape(self, value: Any) -> Any:
         """Return a value in which no text is a control marker, unless messages are meant to hold markers."""
@@ -441,39 +398,3 @@ def _scored_turns(chat: list[Message], first: int) -> list[int]:
         for index in range(first, len(chat))
         if chat[index]["role"] == "assistant" and chat[index].get("weight") != 0
     ]
-
-
-def _parts_in(value: object) -> set[str]:
-    return set(PART.findall(str(value)))
-
-
-def _with_numbered_parts(
-    chat: list[Message], tools: list[Any] | None
-) -> tuple[list[Message], list[Any] | None, dict[str, str]]:
-    """Replace each text and each function's name with a numbered `PART`. Also return the kind of each part."""
-    parts: dict[str, str] = {}
-    numbers = count()
-
-    def part(name: str) -> str:
-        parts[text := f"megalignpart{next(numbers)}x"] = name
-        return text
-
-    def numbered(message: Message) -> Message:
-        content, is_assistant = content_text(message["content"]), message["role"] == "assistant"
-        changed, block = without_reasoning(message), ""
-        if is_assistant and keyed_reasoning(message):
-            changed["reasoning_content"] = part("reasoning")
-        if is_assistant and "</think>" in content and (inline := INLINE_REASONING.match(content)):
-            content = content[inline.end() :]
-            if inline[1].strip() and not keyed_reasoning(message):
-                block = f"<think>\n{part('reasoning')}\n</think>\n\n"
-        changed["content"] = block + (part(PART_NAMES.get(message["role"], "text")) if content.strip() else "")
-        if calls := changed.pop("tool_calls", None):
-            changed["tool_calls"] = [with_function(call, name=part("tool calls")) for call in calls]
-        return changed
-
-    chat = [numbered(message) for message in chat]
-    tools = tools and [
-        with_function(tool, name=part("tool definitions")) if isinstance(tool, dict) else tool for tool in tools
-    ]
-    return chat, tools, parts

@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 
 from megalign.data.groups import EncodedRow
 from megalign.data.images.image import ImageSpan
-from megalign.data.images.loading import EMBEDDED_FILE, STAMPS_FILE, file_stamp
 from megalign.data.images.parts import DIGEST_KEY, image_part, map_images, part_image
+from megalign.data.images.store_files import EMBEDDED_FILE, STAMPS_FILE, file_stamp
 from megalign.data.location import RowLocation
 from megalign.data.prompts import Prompt
 from megalign.data.sample import Group, Sample, flatten_groups

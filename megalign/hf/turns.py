@@ -7,8 +7,9 @@ from itertools import takewhile
 from os.path import commonprefix
 from typing import Any
 
-from megalign.data.chat import MARK, MARKED_TURN, QUESTION, ChatEncoder, call_turn
+from megalign.data.chat import ChatEncoder
 from megalign.data.fields import Message
+from megalign.data.template import MARK, MARKED_TURN, QUESTION, call_turn
 
 NEXT_MARK = MARK.upper()
 """The content of the message that follows the marked one."""

@@ -10,7 +10,8 @@ from pathlib import Path
 import torch
 from transformers import AutoTokenizer
 
-from megalign.data.chat import MARKED_TURN, QUESTION, ChatEncoder
+from megalign.data.chat import ChatEncoder
+from megalign.data.template import MARKED_TURN, QUESTION
 from megalign.errors import UserError, explain_read_errors
 from megalign.hf.architecture import EMBEDDING, LM_HEAD
 from megalign.hf.checkpoint import EMBEDDING_SAMPLE_ROWS, HfCheckpoint, locate_model

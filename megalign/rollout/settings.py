@@ -2,18 +2,11 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    NonNegativeFloat,
-    NonNegativeInt,
-    PositiveFloat,
-    PositiveInt,
-    model_validator,
-)
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from megalign.generation.launching.settings import INFERENCE_SERVERS, ServerSettings
 from megalign.generation.settings import DEFAULT_BATCH_SIZE, BuiltinGeneratorSettings, Sampling, StopStrings, TopP
 from megalign.generation.transfer.settings import METHODS, TransferSettings
-from megalign.rollout.async_settings import AsyncSettings
 from megalign.rollout.episodes.settings import EpisodeSettings
 from megalign.rpc.settings import RetryPolicy, Url
 from megalign.settings import Settings, comma_separated
@@ -45,6 +38,17 @@ class RolloutEvalSettings(SamplingOverrides):
     that has an `acc`."""
     sets: dict[str, SamplingOverrides] = {}
     """Sampling keys that apply only to the evaluation set `data.eval.NAME`."""
+
+
+class AsyncSettings(Settings):
+    """How far generation may run ahead of training."""
+
+    max_staleness: Annotated[int, Field(ge=0, le=16)] = 0
+    """Above 0, the servers keep generating during the update. A token is left out of the loss if the weights that
+    sampled it are more than this many steps old; at most 16. See docs/async.md."""
+    in_order: bool = False
+    """With `max_staleness`: make each step wait for its own batch of prompts, so that no token is ever too old. By
+    default, later groups overtake a slow one when the servers run out of work."""
 
 
 class RolloutSettings(

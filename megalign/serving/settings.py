@@ -9,7 +9,7 @@ from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from megalign.config.keys import check_keys, dotted, fields_of, validate
 from megalign.config.limits import check_limits
-from megalign.config.loading import apply_overrides
+from megalign.config.overrides import apply_overrides
 from megalign.config.run import RunConfig
 from megalign.errors import UserError, closest_match
 from megalign.settings import Settings, comma_separated

@@ -2,10 +2,10 @@
 
 from functools import cached_property
 
-from megalign.data.chat import MARK, QUESTION, ChatEncoder, call_turn
+from megalign.data.chat import ChatEncoder
 from megalign.data.fields import Message
 from megalign.data.location import Row
-from megalign.data.template import tool_replies
+from megalign.data.template import MARK, QUESTION, call_turn, tool_replies
 from megalign.errors import UserError
 from megalign.tools.parsing.messages import MessageParser
 from megalign.tools.toolbox import ToolCall

@@ -13,7 +13,7 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 from transformers.utils.chat_parsing import parse_response
 
-from megalign.data.chat import REASONING_KEYS
+from megalign.data.template import REASONING_KEYS
 from megalign.generation.generator import Completion
 
 CONTEXT_TOKENS = 256

@@ -3,8 +3,9 @@
 import pytest
 
 from megalign import Completion, UserError
-from megalign.data.chat import ChatEncoder, call_turn
+from megalign.data.chat import ChatEncoder
 from megalign.data.settings import TraceSettings
+from megalign.data.template import call_turn
 from megalign.data.traces import MARKERS, TraceEncoder
 from megalign.tools.chat import ChatTools
 from megalign.tools.settings import TraceGenerationSettings

@@ -10,7 +10,8 @@ from pydantic import BaseModel
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from megalign import Completion
-from megalign.data.chat import ChatEncoder, call_turn
+from megalign.data.chat import ChatEncoder
+from megalign.data.template import call_turn
 from megalign.tools.parsing.messages import MessageParser
 from tests.models import tiny_tokenizer
 from tests.templates import NAMES, template_tokenizer

@@ -9,9 +9,9 @@ import yaml
 
 from megalign import UserError
 from megalign.config.loading import dump_run, load_run, parse_stored
+from megalign.training.checkpointing.changes import changes
 from megalign.training.checkpointing.index import Checkpoint
 from megalign.training.checkpointing.legacy import LEGACY_VALUES
-from megalign.training.checkpointing.resume import changes
 from tests.data.test_turns import CHATS, answer, user
 from tests.models import write_rows
 from tests.ranks import on_ranks

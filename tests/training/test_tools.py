@@ -9,8 +9,8 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from megalign.config.loading import load_run
-from megalign.data.chat import call_turn
 from megalign.data.prompts import group_prompts
+from megalign.data.template import call_turn
 from megalign.rewards.scoring import Rewards
 from megalign.rewards.settings import RewardSource
 from megalign.run_context import RunContext

@@ -2,13 +2,11 @@
 
 import base64
 import binascii
-import json
 import os
 import re
-import stat
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property, lru_cache
 from pathlib import Path
@@ -19,14 +17,11 @@ import PIL.Image
 
 from megalign.data.fields import IMAGE_SOURCE_KEYS, Message, plain_keys
 from megalign.data.images.image import FileRange, Image, content_digest
-from megalign.data.images.parts import Part, image_part, is_image_part, map_chat_images, part_source, source_part
+from megalign.data.images.parts import Part, image_part, is_image_part, map_chat_images, part_source
+from megalign.data.images.store_files import ImageFiles, file_stamp
 from megalign.data.settings import Data
 from megalign.errors import UserError, error_reason, first_line
 
-EMBEDDED_FILE = "images"
-"""The file of a token store that holds the images which were embedded in rows or downloaded, one after another."""
-STAMPS_FILE = "image_files"
-"""The file of a token store that has a line of JSON for each image file that was looked for: its path and stamp."""
 MAX_FILE_BYTES = 2**28
 MAX_DOWNLOAD_BYTES = 2**26
 DOWNLOAD_SECONDS = 30.0
@@ -37,40 +32,6 @@ BARE_BASE64 = re.compile(r"(iVBORw0KGgo|/9j/|UklGR|R0lGOD)[\w+/=\s]{40,}\Z")
 """A PNG, JPEG, WebP or GIF file in base64, without the start of a data URL."""
 WEB_URL = re.compile(r"https?://", re.IGNORECASE)
 IMAGE_SUFFIX = re.compile(r"\.(png|jpe?g|jfif|webp|gif|bmp|tiff?|avif|heic|svg)\Z", re.IGNORECASE)
-
-
-class ImageFiles:
-    """The two files about images in a token store that is being written. Forked processes all append to them."""
-
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self._offsets: dict[bytes, int] = {}
-
-    def add(self, content: bytes) -> Part:
-        """Store an encoded image, unless this process has done so already. The part's path is relative to the store."""
-        digest = content_digest(content)
-        if digest not in self._offsets:
-            self._offsets[digest] = self._append(EMBEDDED_FILE, content)
-        return source_part(FileRange(Path(EMBEDDED_FILE), self._offsets[digest], len(content)), digest)
-
-    def record(self, path: Path) -> None:
-        """Note the present state of an image file, on which the store's tokens depend."""
-        self._append(STAMPS_FILE, f"{json.dumps([str(path), file_stamp(path)])}\n".encode())
-
-    def _append(self, name: str, content: bytes) -> int:
-        """Write `content` in one system call, which no other process's can interleave with. Return its offset."""
-        with (self.folder / name).open("ab", buffering=0) as file:
-            if file.write(content) != len(content):
-                raise OSError(0, "the disk is full")
-            return file.tell() - len(content)
-
-
-def file_stamp(path: str | Path) -> list[int] | None:
-    """Return a file's size and the time of its last change, or None if there is no such file."""
-    with suppress(OSError, ValueError):
-        if stat.S_ISREG((status := Path(path).stat()).st_mode):
-            return [status.st_size, status.st_mtime_ns]
-    return None
 
 
 def image_source(value: Any) -> Any:

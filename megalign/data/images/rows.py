@@ -18,15 +18,9 @@ from megalign.data.fields import (
     plain_keys,
     structured,
 )
-from megalign.data.images.loading import (
-    ImageFiles,
-    ImageLoader,
-    embedded_bytes,
-    image_source,
-    looks_like_image,
-    short_name,
-)
+from megalign.data.images.loading import ImageLoader, embedded_bytes, image_source, looks_like_image, short_name
 from megalign.data.images.parts import Part, image_parts, is_image_part, map_chat_images
+from megalign.data.images.store_files import ImageFiles
 from megalign.data.location import Row, RowLocation, RowWithoutNulls
 from megalign.data.settings import Data
 

@@ -9,7 +9,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from megalign.data.chat import MARK, MARKED_TURN, QUESTION, ChatEncoder
+from megalign.data.chat import ChatEncoder
+from megalign.data.template import MARK, MARKED_TURN, QUESTION
 
 DECODING_CONTEXT = 8
 """The number of prompt tokens that are decoded with an answer, since SentencePiece drops a text's leading space."""

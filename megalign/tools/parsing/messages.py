@@ -10,10 +10,11 @@ from typing import Any
 from transformers.utils.chat_parsing import parse_response
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from megalign.data.chat import MARK, QUESTION, ChatEncoder, call_turn
+from megalign.data.chat import ChatEncoder
 from megalign.data.fields import Message
 from megalign.data.location import is_too_deep
 from megalign.data.markers import any_of
+from megalign.data.template import MARK, QUESTION, call_turn
 from megalign.generation.generator import Completion
 from megalign.tools.parsing.arguments import cast_arguments
 from megalign.tools.parsing.formats import FORMATS, PLAIN_JSON, CallFormat
