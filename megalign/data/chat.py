@@ -47,12 +47,8 @@ class ChatEncoder:
         image_processor: ImageProcessor | None = None,
     ) -> None:
         """Make an encoder. By default the only stop token is the tokenizer's EOS, and chats with images are refused."""
-        self.image_processor = image_processor
-        self.tokenizer, self.template_kwargs, self.settings = (
-            tokenizer,
-            template_kwargs,
-            settings or Data.model_construct(),
-        )
+        self.tokenizer, self.template_kwargs, self.image_processor = tokenizer, template_kwargs, image_processor
+        self.settings = settings or Data.model_construct()
         self._whole_history = self.settings.legacy or self.settings.history == "whole"
         self._markers_as_text = not self.settings.legacy and self.settings.markers == "text"
         stops = [tokenizer.eos_token_id] if stop_tokens is None else stop_tokens
@@ -123,14 +119,7 @@ class ChatEncoder:
         chat, tools = self._prepare(prompt + answer), self._escape(tools)
         if any(each["role"] == "assistant" and ESCAPE in str(each.get("content")) for each in chat):
             # A template may refuse markers in an assistant's content, and it would not see the escaped ones.
-            texts = [each | {"content": content_text(each["content"])} for each in chat]
-            self.render(
-                [
-                    each | {"content": each["content"].replace(ESCAPE, "")} if each["role"] == "assistant" else each
-                    for each in texts
-                ],
-                tools,
-            )
+            self.render([_as_typed(message) for message in chat], tools)
         turns = _scored_turns(chat, len(prompt))
         if self._whole_history or not turns:
             text = self.render(chat, tools)
@@ -191,9 +180,8 @@ class ChatEncoder:
         if whole == len(images) or self.max_tokens is None or len(tokens) <= self.max_tokens:
             raise ValueError(f"the text has {len(indices)} image tokens, but its images take {ends[-1]}")
         start = int(indices[ends[whole]])
-        return *self.image_processor.locate(tokens[:start], images[:whole]), ImageSpan(
-            images[whole], start, len(tokens)
-        )
+        unfinished = ImageSpan(images[whole], start, len(tokens))
+        return *self.image_processor.locate(tokens[:start], images[:whole]), unfinished
 
     def render_prompt(self, chat: list[Message], tools: list[Any] | None) -> str:
         """Return the text that `encode_prompt` tokenises, in which markers that were typed are escaped."""
@@ -389,6 +377,12 @@ class ChatEncoder:
 
 
 _ESCAPE_NOTHING = Escaper([])
+
+
+def _as_typed(message: Message) -> Message:
+    """Return a message without its images and, if it is an assistant's, without the escapes in its text."""
+    text = content_text(message["content"])
+    return message | {"content": text.replace(ESCAPE, "") if message["role"] == "assistant" else text}
 
 
 def _scored_turns(chat: list[Message], first: int) -> list[int]:

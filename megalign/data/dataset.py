@@ -46,14 +46,11 @@ class Dataset(Sequence[Group]):
     def __getitem__(self, index: int | slice) -> Any:
         if isinstance(index, slice):
             return [self[each] for each in range(len(self))[index]]
-        index, first_row = range(len(self))[index], 0
-        for store, indices in zip(self.stores, self.indices, strict=True):
-            if index < len(indices):
-                group = store.group(indices[index])
-                if isinstance(group[0], Prompt):
-                    vars(group[0])["row_number"] = first_row + int(store.columns["rows"][indices[index]])
-                return group
-            index, first_row = index - len(indices), first_row + store.counts.rows
+        store, index_in_store, row_number = self._locate(range(len(self))[index])
+        group = store.group(index_in_store)
+        if isinstance(group[0], Prompt):
+            vars(group[0])["row_number"] = row_number
+        return group
 
     @cached_property
     def sizes(self) -> list[int]:
@@ -77,12 +74,8 @@ class Dataset(Sequence[Group]):
 
     def origin(self, index: int) -> tuple[int, str | None]:
         """Return the row number of a group of given answers, as `rows` counts it, and that row's `data_source`."""
-        offset = 0
-        for store, indices in zip(self.stores, self.indices, strict=True):
-            if index < len(indices):
-                return int(store.columns["rows"][indices[index]]) + offset, store.data_source(indices[index])
-            index, offset = index - len(indices), offset + store.counts.rows
-        raise IndexError(index)
+        store, index_in_store, row_number = self._locate(index)
+        return row_number, store.data_source(index_in_store)
 
     def lengths(self) -> NDArray[np.int64]:
         """Return the number of tokens in each sample's longest branch, `[samples]`."""
@@ -146,6 +139,15 @@ class Dataset(Sequence[Group]):
             rows = "1 row" if count == 1 else f"{count:,} rows"
             lines.append(f"warning: in {rows}, {problem}: first at {self.counts.examples[name]}")
         return lines
+
+    def _locate(self, index: int) -> tuple[TokenStore, int, int]:
+        """Return the store that has a group, the group's index in that store, and its row number."""
+        first_row = 0
+        for store, indices in zip(self.stores, self.indices, strict=True):
+            if index < len(indices):
+                return store, int(indices[index]), first_row + int(store.columns["rows"][indices[index]])
+            index, first_row = index - len(indices), first_row + store.counts.rows
+        raise IndexError(index)
 
     def _sample_indices(self) -> Iterator[tuple[TokenStore, NDArray[np.int64]]]:
         """Yield each store with the indices of this dataset's samples in it, `[samples]`, a block at a time."""

@@ -76,8 +76,8 @@ def _normalised_fields(row: Row, settings: Data) -> Row:
 
     A mapped prompt or label replaces the row's own prompt or label, whichever field holds that.
     """
-    apply_overrides = [key for keys in (FULL_PROMPT_KEYS, LABEL_KEYS) if settings.columns.keys() & keys for key in keys]
-    unmapped = {key: value for key, value in plain_keys(row).items() if key not in apply_overrides}
+    replaced = [key for keys in (FULL_PROMPT_KEYS, LABEL_KEYS) if settings.columns.keys() & keys for key in keys]
+    unmapped = {key: value for key, value in plain_keys(row).items() if key not in replaced}
     fields = plain_keys(unmapped | mapped_fields(row, settings.columns))
     return as_first_release_read(fields) if settings.legacy else fields
 

@@ -151,7 +151,7 @@ def write_store(folder: Path, chunks: Iterable[StoreChunk]) -> None:
     for name in (EMBEDDED_FILE, STAMPS_FILE):
         (folder / name).touch()
     sizes = {name: (folder / name).stat().st_size for name in FILES}
-    (folder / INDEX_FILE).write_text(json.dumps({"sizes": sizes, "tally": vars(row_counts)}))
+    (folder / INDEX_FILE).write_text(json.dumps({"sizes": sizes, "counts": vars(row_counts)}))
 
 
 class TokenStore:
@@ -163,8 +163,8 @@ class TokenStore:
         index = json.loads((folder / INDEX_FILE).read_bytes())
         if index.get("sizes") != {name: (folder / name).stat().st_size for name in FILES}:
             raise ValueError("a file of the token store has changed size since it was written")
-        counters = {name: Counter(index["tally"][name]) for name in ("formats", "dropped", "omitted")}
-        self.counts = RowCounts(**index["tally"] | counters)
+        counters = {name: Counter(index["counts"][name]) for name in ("formats", "dropped", "omitted")}
+        self.counts = RowCounts(**index["counts"] | counters)
         self.columns: dict[str, NDArray[Any]] = {
             name: np.asarray(np.memmap(folder / name, dtype, "r")) if index["sizes"][name] else np.zeros(0, dtype)
             for name, dtype in COLUMNS.items()

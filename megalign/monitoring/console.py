@@ -8,7 +8,7 @@ from typing import Self
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
-from megalign.monitoring.metric_names import STDERR, is_of_one_source
+from megalign.monitoring.metric_names import STDERR, is_source_metric
 
 ROLLOUT_METRICS = {
     "reward": "reward {:.4f}  ",
@@ -67,7 +67,7 @@ class ProgressDisplay:
         if "loss" not in line:
             # An evaluation. With many data sources, theirs would bury the rest, so they are left to the report.
             # So are the ways in which no episode has ended.
-            hidden = {name for name in line if is_of_one_source(name) or ("/ended/" in name and not line[name])}
+            hidden = {name for name in line if is_source_metric(name) or ("/ended/" in name and not line[name])}
             scores = _scores({name: value for name, value in line.items() if name not in hidden})
             self.print("  ".join([f"step {step}", *(f"{name} {text}" for name, text in scores.items())]))
             return

@@ -8,5 +8,5 @@ STDERR = "_stderr"
 """The suffix that makes a metric's name into that of its standard error."""
 
 
-def is_of_one_source(name: str) -> bool:
+def is_source_metric(name: str) -> bool:
     return re.search(f"(^|/){SOURCE}/.+/", name, re.DOTALL) is not None

@@ -32,10 +32,10 @@ def peak_flops(dtype: torch.dtype, onednn: bool) -> float:
     cpu_size = 1024 if dtype == torch.float32 else 256
     size = 8192 if CUDA else cpu_size
     with through_onednn(onednn):
-        return published * 1e12 if published else _product_flops(dtype, size)
+        return published * 1e12 if published else _matmul_flops(dtype, size)
 
 
-def _product_flops(dtype: torch.dtype, size: int, tries: int = 4) -> float:
+def _matmul_flops(dtype: torch.dtype, size: int, tries: int = 4) -> float:
     """Multiply two [size, size] matrices several times, and return the FLOP/s of the fastest try."""
     matrix = torch.ones(size, size, dtype=dtype, device=device())
     times = []

@@ -13,6 +13,7 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 from transformers.utils.chat_parsing import parse_response
 
+from megalign.data.markers import any_of
 from megalign.data.template import REASONING_KEYS
 from megalign.generation.generator import Completion
 
@@ -94,7 +95,7 @@ class ResponseParser:
         self.closes = ["</think>", *(end for _, end in self.markers)]
         self.generation_prompt = _render(tokenizer, generation_prompt=True)
         special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
-        self.special = re.compile("|".join(map(re.escape, sorted(special, key=len, reverse=True))) or _QUESTION)
+        self.special = any_of(special)
 
     def parse_turns(self, turns: Sequence[tuple[Sequence[int], Completion]], tokens: Sequence[int]) -> Response:
         """Parse an episode's turns, each with its prompt. The final answer is that of the last turn."""

@@ -9,14 +9,14 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from megalign import __version__
 from megalign.errors import UserError, error_reason
-from megalign.monitoring.metric_names import STDERR, is_of_one_source
+from megalign.monitoring.metric_names import STDERR, is_source_metric
 from megalign.monitoring.report import chart
 from megalign.monitoring.report.chart import Chart, build_chart, format_number
 from megalign.monitoring.report.history import Curve, History, read_history
 from megalign.monitoring.report.json_lines import reporting_read_errors
-from megalign.monitoring.report.pictures import Pictures
 from megalign.monitoring.report.rollouts import BestAndWorst, SavedGroup, read_best_and_worst, read_groups
 from megalign.monitoring.report.stored_settings import read_settings, without_logins
+from megalign.monitoring.report.thumbnails import Thumbnails
 from megalign.platform.disk import write_atomically
 
 LEADING_METRICS = ("reward", "acc", "loss", "accuracy", "kl", "entropy", "length", "mixed_groups", "grad_norm", "lr")
@@ -69,7 +69,7 @@ def write_report(runs: Sequence[Path], page: Path) -> None:
     """Write a report on the run folders `runs` to the HTML file `page`."""
     if page.suffix.lower() not in (".html", ".htm"):
         raise UserError(f"{page}: give a file whose name ends in .html")
-    content = _render([_read_run(folder, name) for name, folder in _name_runs(runs).items()], Pictures(runs))
+    content = _render([_read_run(folder, name) for name, folder in _name_runs(runs).items()], Thumbnails(runs))
     try:
         page.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(page, content.encode(errors="replace"))
@@ -99,7 +99,7 @@ def _read_run(folder: Path, name: str) -> StoredRun:
         return StoredRun(name, is_evaluation or (folder / "model").is_dir(), settings, history, rollouts, groups)
 
 
-def _render(runs: Sequence[StoredRun], pictures: Pictures) -> str:
+def _render(runs: Sequence[StoredRun], thumbnails: Thumbnails) -> str:
     environment = Environment(
         loader=PackageLoader("megalign.monitoring.report", ""),
         autoescape=True,
@@ -111,9 +111,9 @@ def _render(runs: Sequence[StoredRun], pictures: Pictures) -> str:
         "number": format_number,
         "duration": _duration,
         "excerpt": _excerpt,
-        "pictures": pictures.html,
+        "thumbnails": thumbnails.html,
     }
-    environment.tests["of_one_source"] = is_of_one_source
+    environment.tests["source_metric"] = is_source_metric
     keys = {key: None for run in runs for key in run.settings}
     settings = {key: [run.settings.get(key) for run in runs] for key in keys}
     differing = {key: values for key, values in settings.items() if len(set(values)) > 1}
@@ -155,7 +155,7 @@ def _sections(runs: Sequence[StoredRun]) -> list[Section]:
 
 
 def _section_title(metric: str) -> str:
-    if is_of_one_source(metric):
+    if is_source_metric(metric):
         return "Sources"
     if metric.startswith("eval/"):
         return "Evaluation"
@@ -170,7 +170,7 @@ def _is_phase(name: str) -> bool:
 
 def _sort_index(name: str, order: Sequence[str]) -> int:
     """Return a metric's index in `order`, or one past the end. An evaluation metric sorts like its training one."""
-    name = name.rpartition("/")[2] if name.startswith("eval/") or is_of_one_source(name) else name
+    name = name.rpartition("/")[2] if name.startswith("eval/") or is_source_metric(name) else name
     return order.index(name) if name in order else len(order)
 
 

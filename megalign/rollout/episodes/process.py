@@ -17,7 +17,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, SupportsFloat
 
-from megalign.data.fields import Message, as_messages
+from megalign.data.fields import MAX_NUMBER, Message, as_messages
 from megalign.data.images.parts import image_parts, is_image_part, with_image_urls
 from megalign.data.location import MAX_ROW_CHARACTERS, Row
 from megalign.errors import UserError, first_line
@@ -25,9 +25,6 @@ from megalign.platform.user_code import user_file
 from megalign.platform.user_code.process import CallError, Service, call, serve
 from megalign.rollout.episodes.environment import StepResult
 from megalign.rollout.episodes.observations import EpisodeImages
-
-MAX_REWARD = 1e15
-"""The limit on a reward's magnitude. Training is in fp32, and may square the reward."""
 
 Result = dict[str, Any]
 
@@ -125,9 +122,9 @@ def _checked_messages(value: Any, how: str, images: EpisodeImages) -> list[Messa
 
 def _checked_reward(value: Any) -> float:
     with suppress(TypeError, ValueError, OverflowError):
-        if isinstance(value, SupportsFloat) and abs(float(value)) < MAX_REWARD:
+        if isinstance(value, SupportsFloat) and abs(float(value)) < MAX_NUMBER:
             return float(value)
-    raise CallError(f"returned the reward {reprlib.repr(value)}, which is not a number below {MAX_REWARD:g}")
+    raise CallError(f"returned the reward {reprlib.repr(value)}, which is not a number below {MAX_NUMBER:g}")
 
 
 def _as_json(result: Result) -> Result:

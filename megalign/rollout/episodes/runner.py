@@ -60,7 +60,7 @@ class EpisodeRunner:
         self.slots = asyncio.Semaphore(settings.max_concurrent_episodes)
         self.under_way: set[_Episode] = set()
         self.tasks: set[asyncio.Task[Any]] = set()
-        self.opened = AsyncExitStack()
+        self.exit_stack = AsyncExitStack()
         self.loop = asyncio.new_event_loop()
         self.thread = threading.Thread(target=self.loop.run_forever, name="episodes", daemon=True)
         self.thread.start()
@@ -68,7 +68,9 @@ class EpisodeRunner:
             # Only agents need the web server, which is slow to import.
             from megalign.rollout.episodes.agents import serve_agents
 
-            self.run_agent = self._on_loop(self.opened.enter_async_context(serve_agents(model, context.print))).result()
+            self.run_agent = self._on_loop(
+                self.exit_stack.enter_async_context(serve_agents(model, context.print))
+            ).result()
 
     def start(
         self, prompt: Prompt, sampling: Sampling, seed: Sequence[int], submit: Submit
@@ -107,7 +109,7 @@ class EpisodeRunner:
         if self.tasks:
             # Each environment gets a moment to close.
             await asyncio.wait(self.tasks, timeout=GRACE_SECONDS + 1)
-        await self.opened.aclose()
+        await self.exit_stack.aclose()
 
     async def _all[T](self, works: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
         """Run `works` at once, and return their results. If one fails, cancel the others."""

@@ -51,7 +51,7 @@ class EpisodeWorker:
         self.episodes = 0
         self.is_retired = False
         """Whether the process takes no further episodes, and is killed once it has none."""
-        self.fate = "crashed its process"
+        self.loss_reason = "crashed its process"
         """What a call is said to have done if the process is lost."""
         self.is_reported = False
 
@@ -95,20 +95,20 @@ class WorkerSession:
             hung = f"gave no answer in {self.timeout:g} s (rollout.step_timeout)"
             if await self._request_within(GRACE_SECONDS, "ping") is not None:
                 raise UserCodeError(hung + place)
-            self.worker.fate = hung
+            self.worker.loss_reason = hung
             self.worker.process.kill()
         if is_abandoned or (reply := request.result()) is None:
-            raise ProcessLostError(self.worker.fate + place)
+            raise ProcessLostError(self.worker.loss_reason + place)
         if "error" in reply:
             raise UserCodeError(reply["error"] + place)
         return reply
 
-    async def close(self, in_haste: bool) -> str | None:
+    async def close(self, quickly: bool) -> str | None:
         """End the episode in the process. Return what went wrong in the environment's `close`, if anything did."""
         # An abandoned call may still be running, or may have started processes. Only killing the worker ends those.
         self.worker.is_retired |= self.has_abandoned_call
-        in_haste |= self.has_abandoned_call
-        reply = await self._request_within(GRACE_SECONDS if in_haste else self.timeout, "close")
+        quickly |= self.has_abandoned_call
+        reply = await self._request_within(GRACE_SECONDS if quickly else self.timeout, "close")
         self.worker.is_retired |= reply is None
         return None if reply is None else reply.get("error")
 
@@ -168,9 +168,9 @@ class EpisodeWorkers:
             try:
                 yield session
             except BaseException as failure:
-                await session.close(in_haste=isinstance(failure, asyncio.CancelledError))
+                await session.close(quickly=isinstance(failure, asyncio.CancelledError))
                 raise
-            if error := await session.close(in_haste=False):
+            if error := await session.close(quickly=False):
                 raise UserCodeError(f"{error} in close")
         finally:
             worker.episodes -= 1

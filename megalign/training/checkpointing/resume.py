@@ -47,9 +47,8 @@ def _starting_point(run: RunConfig, folder: RunFolder) -> tuple[Checkpoint | Non
     """Return the checkpoint that the run would start from, and whether it is another run's."""
     if run.checkpoint.start_from and not checkpoints_by_step(folder.checkpoints) and folder.finished_step() is None:
         return find_checkpoint(run.checkpoint.start_from), True
-    return next(
-        (saved for saved in map(_open_if_readable, checkpoints_by_step(folder.checkpoints).values()) if saved), None
-    ), False
+    newest_first = map(_open_if_readable, checkpoints_by_step(folder.checkpoints).values())
+    return next(filter(None, newest_first), None), False
 
 
 def stored_settings(run: RunConfig, folder: RunFolder) -> RunConfig | None:

@@ -14,7 +14,7 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from megalign.monitoring.metric_names import SOURCE, STDERR, is_of_one_source
+from megalign.monitoring.metric_names import SOURCE, STDERR, is_source_metric
 
 ROUNDING = 1e-13
 """The relative error that the sums may have gathered in fp64."""
@@ -62,7 +62,7 @@ class Statistics:
     def metrics(self) -> dict[str, float]:
         """Return every metric, with each mean followed by its standard error. Those of the data sources come last."""
         metrics = {}
-        for name in sorted(self.sums, key=is_of_one_source):
+        for name in sorted(self.sums, key=is_source_metric):
             _, _, total, *ratios = self.sums[name][0].tolist()
             metrics[name] = total
             if ratios:

@@ -14,7 +14,7 @@ MAX_PAGE_BYTES = 2**23
 REMARK = Markup('<span class="faint">{}</span>')
 
 
-class Pictures:
+class Thumbnails:
     """The thumbnails of a report's runs. An image is named by a hash of its content, so any run's copy will do."""
 
     def __init__(self, folders: Sequence[Path]) -> None:
@@ -25,7 +25,7 @@ class Pictures:
         shown = [self._thumbnail(digest) for digest in digests[:IMAGES_SHOWN]]
         if len(digests) > IMAGES_SHOWN:
             shown.append(REMARK.format(f"and {len(digests) - IMAGES_SHOWN:,} more"))
-        return Markup('<div class="pictures">{}</div>').format(Markup().join(shown)) if shown else Markup()
+        return Markup('<div class="thumbnails">{}</div>').format(Markup().join(shown)) if shown else Markup()
 
     def _thumbnail(self, digest: str) -> Markup:
         """Embed a thumbnail. Only a remark stands for one that is missing, or for which the page has no room."""
