@@ -1,4 +1,4 @@
-"""Read the settings of `megalign eval`. A file of training settings serves as it is."""
+"""Read the settings of `megalign eval`. A file of training settings can be used unchanged."""
 
 from collections.abc import Sequence
 from pathlib import Path

@@ -52,7 +52,7 @@ def load_stored(path: Path) -> RunConfig:
 def parse_stored(settings: dict[str, Any]) -> RunConfig:
     """Parse the settings that a run folder or a checkpoint has stored.
 
-    They may come from a stranger, so a file that they name as the method is not run.
+    They may come from an untrusted source, so a file that they name as the method is not run.
     """
     given, method = copy.deepcopy(settings), settings.get("method")
     if not (isinstance(method, str) and is_file_spec(method)):

@@ -228,7 +228,11 @@ class ChatEncoder:
         return (self.marker_tokenizer.escape if self._markers_as_text else _ESCAPE_NOTHING)(value)
 
     def _prepare(self, chat: list[Message]) -> list[Message]:
-        """Escape the markers in a chat. An assistant keeps all but those that stand for a turn's edge or an image."""
+        """Escape the markers in a chat.
+
+        An assistant's message keeps its markers, such as `<think>`, unless they begin or end a turn or stand for an
+        image.
+        """
         prepared = []
         escape = self._escape_image_markers if not self._markers_as_text and image_parts(chat) else self._escape
         for message in chat:

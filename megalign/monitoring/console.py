@@ -65,8 +65,8 @@ class ProgressDisplay:
             self.print(f"step {step}/{self.steps}  skipped: its loss or gradient is not finite")
             return
         if "loss" not in line:
-            # An evaluation. With many data sources, theirs would bury the rest, so they are left to the report.
-            # So are the ways in which no episode has ended.
+            # This line is an evaluation. The metrics of each data source would bury the others, so only the report
+            # shows them. The same holds for an `ended/` metric that is 0.
             hidden = {name for name in line if is_source_metric(name) or ("/ended/" in name and not line[name])}
             scores = _scores({name: value for name, value in line.items() if name not in hidden})
             self.print("  ".join([f"step {step}", *(f"{name} {text}" for name, text in scores.items())]))

@@ -1,4 +1,4 @@
-"""How a metric's name tells of its standard error and of its data source."""
+"""The parts of a metric's name that mark a standard error, or a metric of a single data source."""
 
 import re
 
@@ -9,4 +9,5 @@ STDERR = "_stderr"
 
 
 def is_source_metric(name: str) -> bool:
+    """Return whether a metric covers only the rows of one `data_source`."""
     return re.search(f"(^|/){SOURCE}/.+/", name, re.DOTALL) is not None

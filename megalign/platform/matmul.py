@@ -21,6 +21,7 @@ MIN_MULTIPLICATIONS = 2**22
 Below it, building a kernel for each new shape costs more than it saves.
 """
 FEW_ROWS = 64
+"""Up to this many rows of inputs, oneDNN is given the transposed multiplication, so that it repacks less."""
 VECTOR_ROWS = 16
 """The fp32 numbers in an AVX-512 register. oneDNN is slower on a register that is only partly filled."""
 

@@ -210,9 +210,10 @@ def poll(future: Future[Any], timeout: float = math.inf) -> Iterator[float]:
 
 
 def wait_in_lockstep(waits: Iterator[float], between: Callable[[float], None]) -> None:
-    """Exhaust every rank's `waits`, which yields the seconds that its current call has taken, as `poll` does.
+    """Wait until every rank has finished its own calls, such as those of rewards or tools.
 
-    All ranks call `between` together after each item, with the longest of their times.
+    Like `poll`, `waits` yields the seconds that this rank's current call has taken so far. After each item, all ranks
+    call `between` together, with the longest of their times.
     """
     while (longest := max(gather_numbers(next(waits, -1.0))[0])) >= 0:
         between(longest)

@@ -18,7 +18,7 @@ def export_rank_variables() -> None:
 
 def tasks_in_step(environment: Mapping[str, str]) -> int:
     """Count the tasks that `srun` has started along with this one. A batch script or an interactive shell is alone."""
-    # A batch script and a shell have SLURM_PROCID and SLURM_NTASKS too, so those say nothing.
+    # A batch script and a shell have SLURM_PROCID and SLURM_NTASKS too, so those do not show that this is a step.
     is_step = (
         0 <= int(environment.get("SLURM_STEP_ID", -1)) < FIRST_SPECIAL_STEP and "SLURM_PTY_PORT" not in environment
     )
@@ -28,7 +28,8 @@ def tasks_in_step(environment: Mapping[str, str]) -> int:
 def rank_variables(environment: Mapping[str, str]) -> dict[str, str]:
     """Return torchrun's variables for one of several tasks, or nothing if another launcher numbers the ranks.
 
-    Pyxis sets `RANK` and `LOCAL_RANK` from SLURM's variables and leaves the rest out, so those two prove no launcher.
+    Pyxis sets `RANK` and `LOCAL_RANK` from SLURM's variables and leaves the rest out. So those two do not show
+    that a launcher has started this process.
     """
     if (tasks := tasks_in_step(environment)) == 1:
         return {}

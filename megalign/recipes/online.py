@@ -18,9 +18,10 @@ if TYPE_CHECKING:
     from megalign.rollout.sampler import Sampler
 
 MIN_GAP_TOKENS = 32
-"""If only a few of a step's tokens are fresh, their gaps may add up to the limit of this many tokens.
+"""If fewer of a step's tokens are fresh, the check of `logprob_gap` divides their summed gaps by this number instead.
 
-In low precision, a single token's gap can be over a limit that is meant for a mean.
+A token is fresh if the current weights have sampled it. In low precision, a single token's gap can be over a limit that
+is meant for a mean.
 """
 
 

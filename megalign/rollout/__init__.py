@@ -1,1 +1,1 @@
-"""Generating answers with the current weights, and scoring them."""
+"""Generate answers with the current weights, and score them."""

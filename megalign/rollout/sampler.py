@@ -53,7 +53,7 @@ class Sampler:
     metrics: dict[str, float] = field(default_factory=dict)
     """The timings of the current step's rollout."""
     failed_batches: list[int] = field(default_factory=list)
-    """The number of episodes in each batch since the last one that had an episode to train on."""
+    """The sizes, in episodes, of the latest consecutive batches in which no episode could be trained on."""
 
     @cached_property
     def parser(self) -> ResponseParser:
@@ -62,7 +62,7 @@ class Sampler:
     def rollout(self, rows: Sequence[Group], step: int, batch: int | None = None) -> tuple[Rollout, dict[str, float]]:
         """Generate and score the answers of a training step. Return the rollout and its metrics.
 
-        `batch` is the number of the batch that `rows` are. It is the step's number, unless earlier steps refilled.
+        `batch` is the number of the batch that `rows` are. It is `step`, unless dynamic sampling has read ahead.
         """
         self.metrics = {"refit_seconds": 0.0}
         return self.extend(Rollout([]), rows, step, batch or step)
@@ -70,7 +70,7 @@ class Sampler:
     def extend(
         self, rollout: Rollout, rows: Sequence[Group], step: int, batch: int
     ) -> tuple[Rollout, dict[str, float]]:
-        """Add the answers to a further batch to a step's rollout. Return the whole rollout and its metrics."""
+        """Sample a further batch of prompts for a step's rollout. Return the whole rollout and its metrics."""
         added = self._score_answers(self._generate_for_step(group_prompts(rows), step, batch))
         whole = replace(added, answers=rollout.answers + added.answers)
         return whole, means(whole.sums()) | whole.source_metrics() | self.metrics

@@ -15,7 +15,11 @@ from megalign.settings import Settings
 
 JSON_LENGTH_HEADER = "Inference-Header-Content-Length"
 PIECE_BYTES = 2**18
-"""A request is sent in pieces of this size. malloc would keep a copy of a whole body for each thread that sends one."""
+"""The size of the pieces in which a request's body is sent.
+
+Sending a body in one piece copies all of it. malloc keeps freed memory in a separate arena for each thread, so every
+thread that had sent a request would go on holding as much memory as a whole body.
+"""
 TRITON_DTYPES = {"bool": "BOOL", "uint8": "UINT8", "int64": "INT64", "float32": "FP32", "object": "BYTES"}
 
 

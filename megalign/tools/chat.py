@@ -37,7 +37,7 @@ class ChatTools:
         return self._after_turn(turn, tool_replies(turn, results), row)
 
     def user_message(self, text: str, row: Row | None = None) -> list[int]:
-        """Do as `observation` does for a user's message, which is how the model is told of a malformed call."""
+        """Return the ids that add a user's message after a turn. Such a message reports a malformed tool call."""
         return self._after_turn({"role": "assistant", "content": "."}, [{"role": "user", "content": text}], row)
 
     @cached_property

@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 
 
 class BatchLoader:
+    """The source of each step's rows, which always works one step ahead."""
+
     def __init__(self, job: Job, engine: "Engine", sampler: Sampler | None = None) -> None:
         self.job, self.engine, self.sampler, self.thread = job, engine, sampler, DaemonThreadPool()
         self.next_batch: Future[Sequence[Group]] | None = None

@@ -25,7 +25,10 @@ class StopRequested(Exception):
 
 
 class TrainingContext(RunContext):
-    """Printing works from the start. The checks for a stop or a save work once `begin` has been called."""
+    """The context through which a training run prints, saves its rollouts, and checks whether to stop or to save.
+
+    It can print from the start, but the checks work only once `begin` has been called.
+    """
 
     def __init__(self, job: Job, folder: RunFolder, display: ProgressDisplay, deadline: float | None) -> None:
         self.job, self.folder, self.display, self.time_limit = job, folder, display, TimeLimit(deadline)
@@ -47,9 +50,10 @@ class TrainingContext(RunContext):
         self.folder.save_thumbnails(images)
 
     def check_stop(self) -> None:
-        """Check inside a step, whose work so far would be lost.
+        """Check for a stop in the middle of a step.
 
-        So the time limit stops it only at the last moment, and never during the first step after a start.
+        A stop here loses the step's work. So the time limit causes one only at the last moment, and never during the
+        first step after a start.
         """
         is_first_step = self.progress.step == self.first_step
         self._agree_to_stop(not is_first_step and self.time_limit.must_save_now(self.saver.seconds))

@@ -8,7 +8,7 @@ from megalign.training.context import TrainingContext
 
 
 class MetricLog:
-    """Every rank counts the lines, because a checkpoint records their number. Only rank 0 writes them."""
+    """A run's log of metrics. Only rank 0 writes, but every rank counts the lines, since checkpoints store that."""
 
     def __init__(self, context: TrainingContext) -> None:
         self.context, run, folder = context, context.job.run, context.folder

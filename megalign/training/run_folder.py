@@ -43,6 +43,8 @@ def _step_of(line: bytes) -> int | None:
 
 
 class RunFolder:
+    """A run's `output` folder, with its settings, metrics, checkpoints, saved rollouts and exported model."""
+
     def __init__(self, run: RunConfig) -> None:
         if run.output is None:
             raise UserError("output is required: add output=FOLDER to the command")

@@ -9,6 +9,8 @@ SAVE_MARGIN = 2.5
 
 
 class TimeLimit:
+    """A deadline, with the duration of the longest piece of work so far, such as a step."""
+
     def __init__(self, deadline: float | None) -> None:
         self.deadline = deadline
         self.work_started: float | None = None

@@ -83,7 +83,7 @@ class Image:
 
     @property
     def key(self) -> bytes:
-        """20 bytes that are equal exactly when two images are."""
+        """The hash and the resolution as 20 bytes. Two images have the same key exactly when they are equal."""
         return self.digest + (self.max_tokens or 0).to_bytes(4)
 
     def read(self) -> bytes:
@@ -138,7 +138,7 @@ def _name(source: bytes | FileRange) -> str:
 def _opened(content: bytes, source: bytes | FileRange) -> Iterator[PIL.Image.Image]:
     """Read an image's header. Pillow reports a damaged file through many exception types, also while decoding."""
     try:
-        # `Image.open` applies a limit of its own, and so makes Pillow's warning about large images needless.
+        # Our `Image.open` applies `data.max_image_pixels`, so Pillow's own warning about large images is not needed.
         with warnings.catch_warnings(action="ignore", category=PIL.Image.DecompressionBombWarning):
             picture = PIL.Image.open(io.BytesIO(content), formats=FORMATS)
         yield picture

@@ -48,7 +48,7 @@ def image_source(value: Any) -> Any:
 
 
 def looks_like_image(value: Any) -> bool:
-    """Return whether a value can only be meant as an image, unlike the name of a container's image, for example."""
+    """Return whether a value is clearly an image. A column `image` may also hold a name such as `python:3.12`."""
     source = image_source(value)
     if isinstance(source, str):
         return any(each.match(source) for each in (DATA_URL, BARE_BASE64, WEB_URL)) or bool(IMAGE_SUFFIX.search(source))
@@ -88,7 +88,7 @@ class ImageLoader:
         self.settings, self.files, self.embedded_only = settings, files, embedded_only
         self._sizes: dict[bytes, tuple[int, int]] = {}
         self._load_range = lru_cache(CACHED_IMAGES)(self._open_range)
-        # Only the parts that point into files are small enough to keep.
+        # Without `files`, a part holds a downloaded image's bytes, and a path's file may change, so neither is cached.
         self._load_url = lru_cache(CACHED_IMAGES if files else 0)(lambda url: self._load_bytes(self._download(url)))
         self._load_file = lru_cache(CACHED_IMAGES)(self._open_file) if files else self._open_file
 
@@ -121,7 +121,7 @@ class ImageLoader:
         return self._load_file(self.path_of(source, folder))
 
     def is_file(self, value: Any, folder: Path) -> bool:
-        """Return whether a value names a file. The token store remembers that it did not."""
+        """Return whether a value names a file. If not, the token store notes that, in case the file appears later."""
         if not isinstance(source := image_source(value), str):
             return False
         exists = file_stamp(path := self.path_of(source, folder)) is not None
@@ -139,7 +139,7 @@ class ImageLoader:
     def _load_bytes(self, content: bytes) -> Part:
         if self.files:
             return self._load_range(part_source(self.files.add(content)))
-        # An agent sends all its earlier images again with every request.
+        # An agent sends all its earlier images again with every request, so each is decoded only the first time.
         digest = content_digest(content)
         if (size := self._sizes.get(digest)) is None:
             if len(self._sizes) >= CACHED_SIZES:

@@ -124,7 +124,10 @@ def for_user_code(
     convert: Callable[[Part], Any],
     as_part: Callable[[Any], Part] = lambda image: {"type": "image", "image": image},
 ) -> Any:
-    """Return a JSON value with `convert(part)` in place of each image, which in a message `as_part` then wraps."""
+    """Return a copy of a row or a chat with `convert(part)` in place of each image.
+
+    In a message's content, `as_part` then wraps that result in a content part. Tool calls stay as they are.
+    """
     if is_image_part(value):
         return convert(value)
     if isinstance(value, list):

@@ -129,7 +129,10 @@ class ImageProcessor:
         return {}
 
     def _measure(self, size: tuple[int, int], max_tokens: int | None) -> ImageLayout:
-        """Run the processor on an image without data. Its own token counts do not give the text."""
+        """Run the processor on a tensor that has an image's shape but no data.
+
+        The processor can count an image's tokens without running, but that does not give the replacement text.
+        """
         import torch
 
         try:

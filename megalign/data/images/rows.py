@@ -58,7 +58,7 @@ class RowImages:
         """Move a row's embedded images to `files`, so that the rows which wait to be tokenised are small."""
 
         def store(value: Any, in_column: bool) -> Any:
-            # `loaded` reports a bad value.
+            # A bad value is left as it is, and `loaded` reports it later with its location.
             with suppress(ValueError):
                 if content := embedded_bytes(image_source(value)):
                     return files.add(content)
@@ -81,8 +81,8 @@ class RowImages:
     def placed(self, chat: list[Message], row: Row) -> list[Message]:
         """Return a chat with the images of a loaded row's column in their places.
 
-        Those are the image parts that have no image, or else each `<image>` in a text. If the chat has no place for an
-        image, all go before the first question, as in TRL.
+        The places are the image parts that have no image or, if there are none, each `<image>` in a text. If the chat
+        has neither, all the images go before the text of the first user message, as in TRL.
         """
         values, parts = self.column(row), image_parts(chat)
         places = sum(not is_image_part(part) for part in parts)
@@ -119,7 +119,7 @@ class RowImages:
         return next((name for name in IMAGE_COLUMNS if not _is_blank(fields.get(name))), None)
 
     def _map(self, row: Row, convert: Callable[[Any, bool], Any]) -> Row:
-        """Apply `convert(value, is in the column)` to the images of the column and of the messages."""
+        """Apply `convert(value, in_column)` to each image of a row, whether it is in the column or in a message."""
 
         def convert_column(value: Any) -> Any:
             if not isinstance(value := structured(value), list):

@@ -38,7 +38,7 @@ MAX_MISSES = 1000
 
 
 def create_task(name: str, options: dict[str, Any]) -> Any:
-    """Return reasoning-gym's dataset for a task. Raise `ValueError` if it is unknown or refused, or an option is."""
+    """Return reasoning-gym's dataset for a task. Raise `ValueError` for an unknown or refused task or option."""
     if name in REFUSED_TASKS:
         raise ValueError(f"the reasoning-gym task {name} is not supported, because {REFUSED_TASKS[name]}")
     tasks = _import_tasks()

@@ -102,7 +102,8 @@ def find_source(name: str, default_split: str | None) -> RowSource:
 def _matching_files(pattern: Path) -> list[str]:
     """Return the files that match a glob pattern, in which brackets may also be part of a name, as in `data [v2]/*`.
 
-    The folders at the pattern's start that exist are taken literally. If nothing matches, so is every bracket.
+    The folders at the pattern's start that exist are taken literally. If nothing matches, the search is repeated
+    with every bracket taken literally too.
     """
     folder = next((each for each in pattern.parents if os.path.isdir(each)), Path())  # noqa: PTH112
     rest = str(pattern.relative_to(folder))

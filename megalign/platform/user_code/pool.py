@@ -70,7 +70,10 @@ class FunctionProcess:
             return None
 
     def send(self, request: dict[str, Any], call_id: int) -> Future[Reply | None]:
-        """Send a request to an async service. The future gets None if the process dies; `OSError` says that it has."""
+        """Send a request to an async service, and return the future of its reply.
+
+        That reply is None if the process dies meanwhile. If it is dead already, this raises `OSError`.
+        """
         reply = self.replies[call_id] = Future()
         with self.send_lock:
             if self.reader.ident is None:

@@ -44,7 +44,7 @@ def call(source: str, function: Callable[..., Any], /, *arguments: Any, **named:
 
 
 async def call_async(source: str, function: Callable[..., Any], /, *arguments: Any, **named: Any) -> Any:
-    """Do as `call` does for an async function, on the event loop that is running."""
+    """Call a user's async function on the running event loop, and turn any exception into a `CallError`."""
     with _reporting_errors(source):
         return await function(*arguments, **named)
 

@@ -48,7 +48,7 @@ def _supervise(child: psutil.Process) -> None:
 
 
 def _kill(process: psutil.Process) -> bool:
-    """Return False if the process is gone, or belongs to another user."""
+    """Kill a process. Return False if it is gone, or belongs to another user."""
     with suppress(psutil.Error):
         process.kill()
         return True

@@ -22,7 +22,7 @@ Json = dict[str, Any]
 
 @dataclass(frozen=True)
 class ReplyWriter:
-    """Answers one request."""
+    """The writer of the reply to one request."""
 
     parser: MessageParser
     handler: ChatHandler

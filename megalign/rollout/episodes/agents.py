@@ -33,10 +33,10 @@ async def _run_agent(endpoint: ChatEndpoint, conversation: Conversation, session
         with endpoint.session(partial(_answer, conversation)) as api_key:
             reward = (await session.call("act", [endpoint.base_url, api_key, row], conversation.idle_seconds))["reward"]
     except UserCodeError as error:
-        # A call that was refused for a limit raises in the agent, which need not expect that. It is no excuse for
-        # hanging, or for returning the wrong type.
-        is_excused = conversation.generator_error or (conversation.ending and str(error).startswith("raised "))
-        if isinstance(error, ProcessLostError) or not is_excused:
+        # When an episode reaches a limit, the agent's next request raises an exception, which the agent need not catch.
+        # An agent that then hangs, or returns the wrong type, has still failed.
+        is_expected = conversation.generator_error or (conversation.ending and str(error).startswith("raised "))
+        if isinstance(error, ProcessLostError) or not is_expected:
             raise
     if conversation.generator_error:
         raise conversation.generator_error

@@ -114,7 +114,7 @@ class Conversation:
         stop: Sequence[str] = (),
         variables: Mapping[str, Any] | None = None,
     ) -> tuple[list[int], ModelCall]:
-        """Generate the assistant's next turn, record the call, and return it after its prompt's ids.
+        """Generate the assistant's next turn, record the call, and return its prompt's ids and the call.
 
         `variables` are for the chat template. Raise `LimitReached` if the episode has ended, and `ChatRefusedError` if
         `messages` give no prompt.
@@ -202,7 +202,7 @@ class Conversation:
         try:
             (completion,) = await answers
         except asyncio.CancelledError:
-            # A client that has run out of patience sends the call again, and must get the same random numbers.
+            # A client that has timed out sends the call again, and must get the same random numbers.
             self._seeds.remove(seed)
             raise
         except ContextFullError:

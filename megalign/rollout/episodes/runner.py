@@ -81,7 +81,7 @@ class EpisodeRunner:
     def start_all(
         self, prompts: Sequence[Prompt], sampling: Sampling, seed: Sequence[int], submit: Submit
     ) -> Future[list[list[Trajectory]]]:
-        """Do as `start` does for each prompt, with its index appended to `seed`. One failure ends all the episodes."""
+        """Start the episodes of each prompt, with its index appended to `seed`. One failure ends all of them."""
         groups = (self._run_group(prompt, sampling, [*seed, index], submit) for index, prompt in enumerate(prompts))
         return self._on_loop(self._all(groups))
 

@@ -52,8 +52,9 @@ class EpisodeWorker:
         self.is_retired = False
         """Whether the process takes no further episodes, and is killed once it has none."""
         self.loss_reason = "crashed its process"
-        """What a call is said to have done if the process is lost."""
+        """The reason that an error message gives if the process is lost."""
         self.is_reported = False
+        """Whether the user has been warned that the process was lost."""
 
     async def request(self, episode: int, method: str, *arguments: Any) -> Reply | None:
         """Return the process's reply, or None if the process is lost."""
@@ -104,7 +105,10 @@ class WorkerSession:
         return reply
 
     async def close(self, quickly: bool) -> str | None:
-        """End the episode in the process. Return what went wrong in the environment's `close`, if anything did."""
+        """End the episode in the process, and return the error of the environment's `close`, if it has one.
+
+        With `quickly`, the environment gets only `GRACE_SECONDS` to close.
+        """
         # An abandoned call may still be running, or may have started processes. Only killing the worker ends those.
         self.worker.is_retired |= self.has_abandoned_call
         quickly |= self.has_abandoned_call

@@ -81,7 +81,7 @@ PATH_KEYS = (
 )
 """The keys whose values may be paths. They are compared by the file that they resolve to."""
 FINGERPRINTED_KEYS = ("model", "reference", "data.train", "data.eval", "data.chat_template")
-"""The keys whose files may move, because a checkpoint's fingerprints show whether they still hold the same."""
+"""The keys whose files may move, because a checkpoint's fingerprints show whether their contents have changed."""
 
 
 def _flatten(settings: dict[Any, Any], prefix: str = "") -> dict[str, Any]:

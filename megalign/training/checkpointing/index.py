@@ -80,6 +80,8 @@ class CheckpointIndex(BaseModel):
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A checkpoint's folder, with the contents of its index."""
+
     path: Path
     index: CheckpointIndex
 
@@ -102,7 +104,7 @@ class Checkpoint:
         write_atomically(self.path / INDEX, json.dumps(stored, indent=1).encode())
 
     def damage(self, rank: int = 0, ranks: int = 1) -> str | None:
-        """Describe the first missing or corrupt file among those that one of `ranks` ranks checks, if any."""
+        """Describe the first missing or corrupt file, or return None. Each of `ranks` ranks checks its own share."""
         for name, expected in sorted(self.index.files.items())[rank::ranks]:
             path = self.path / name
             if ".." in Path(name).parts or Path(name).is_absolute() or not path.is_file():

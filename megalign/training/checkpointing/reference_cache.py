@@ -16,7 +16,7 @@ from megalign.training.run_folder import RunFolder
 
 
 class ReferenceCache(LogprobStore):
-    """Every rank makes the same calls, and only rank 0 uses the file.
+    """A run's cache of reference log-probs. Every rank makes the same calls, and only rank 0 uses the file.
 
     What is missing from the file is computed again, so a file that cannot be read or written costs only a warning.
     """
@@ -24,7 +24,7 @@ class ReferenceCache(LogprobStore):
     path: Path
 
     def __init__(self, job: Job, folder: RunFolder, checkpoint: Checkpoint | None, context: RunContext) -> None:
-        """A resume carries on with the run's file, a fork with a copy of its source's, and a new run with none."""
+        """A resumed run keeps its file, a fork copies the file of its source, and a new run starts with none."""
         self.context, self.has_warned, self.is_rank_0 = context, False, ranks.rank() == 0
         # The name ties the file to the reference's weights.
         weights = job.fingerprints.get("reference", job.fingerprints["model"]) if self.is_rank_0 else ""

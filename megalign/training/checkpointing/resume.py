@@ -54,7 +54,7 @@ def _starting_point(run: RunConfig, folder: RunFolder) -> tuple[Checkpoint | Non
 def stored_settings(run: RunConfig, folder: RunFolder) -> RunConfig | None:
     """Return the settings of the run that this one resumes or forks."""
     earlier, (saved, _) = folder.earlier_run(), _starting_point(run, folder)
-    # Not config.yaml, which may be the very file that the user has edited and given to this command.
+    # The checkpoint's settings come first, because the user may have edited config.yaml and given it to this command.
     return parse_stored(saved.index.settings) if saved else earlier
 
 

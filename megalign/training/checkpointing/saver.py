@@ -72,7 +72,10 @@ class RunState:
 
 
 class CheckpointSaver:
-    """Every rank makes the same calls. At most one save runs at a time, and its failure is raised on all the ranks."""
+    """The writer of a run's checkpoints.
+
+    Every rank makes the same calls. At most one save runs at a time, and its failure is raised on all the ranks.
+    """
 
     def __init__(self, job: Job, folder: RunFolder, state: RunState, restored: Checkpoint | None) -> None:
         self.job, self.folder, self.state = job, folder, state

@@ -1,1 +1,1 @@
-"""Scoring the held-out sets, during training and for `megalign eval`."""
+"""Score the held-out sets, during training and for `megalign eval`."""

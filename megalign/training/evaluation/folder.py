@@ -26,7 +26,7 @@ RUN_FOLDERS = ("checkpoints", "model", "adapter", "rollouts", "iteration_*", "me
 
 
 class EvalFolder:
-    """The results appear only once the evaluation is complete, so one that fails can be run again."""
+    """The folder of one evaluation. Its results appear only at the end, so a failed command can be run again."""
 
     def __init__(self, output: str) -> None:
         self.path = Path(output).expanduser()
