@@ -62,6 +62,7 @@ def _fail(message: str, status: int) -> NoReturn:
     sys.stdout.flush()
     if "RANK" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1":
         # srun sends SIGTERM once one rank has exited. Dying of it would hide `status`, and the job would be requeued.
+        # `train` is listening already, but the other commands are not.
         signals.listen()
         from megalign.platform.launch import fail_together
 

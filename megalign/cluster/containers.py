@@ -47,7 +47,7 @@ def _sources(allocation: Allocation) -> list[str]:
     """Return every setting that may be the path of a file or folder that the run uses."""
     run = allocation.run
     others = [run.method, run.checkpoint.start_from, run.rollout.folder, run.data.cache, run.data.chat_template]
-    others += [reward.source for reward in run.rewards]
+    others += [run.rollout.user_code, *(reward.source for reward in run.rewards)]
     parts = (run.rollout, run.recipe, *run.rewards)
     others += [tool.removeprefix("weather:") for part in parts for tool in getattr(part, "tools", ())]
     return [*model_sources(allocation).values(), *data_sources(run), *filter(None, others)]

@@ -17,6 +17,7 @@ LIMITS = {
     "rollout.*max_new_tokens": 2**24,
     "*parallel.*": 2**16,
     "lora.rank": 2**16,
+    "data.max_image_tokens": 2**24,
 }
 """The largest value of each key, by `fnmatch` pattern. The first pattern that matches applies."""
 MAX_INTEGER = 2**63 - 1

@@ -2,16 +2,21 @@ import io
 import json
 import re
 import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from transformers import AutoConfig, AutoTokenizer
 
 from benchmarks.plans import MODELS
+from megalign import UserError
 from megalign.cli.doctor import doctor
 from megalign.cli.main import main
+from megalign.cli.train import train
+from megalign.platform import signals
 from megalign.platform.device import gpu_count
 from megalign.platform.kernels import unavailable_reason
 from megalign.verify import compare
@@ -234,3 +239,16 @@ def test_plan_counts_the_generators_whole_model_and_the_critic(megalign, tmp_pat
     critic = 7.505e9 / 2**30
     assert ppo[5] - grpo[5] == pytest.approx(26 * critic, rel=0.01)
     assert ppo[3] > 18 * critic / 8
+
+
+def test_a_launched_rank_that_has_failed_does_not_die_of_a_stop_signal(arguments, monkeypatch):
+    monkeypatch.setenv("RANK", "1")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    monkeypatch.setattr("megalign.training.start.train", mock.Mock(side_effect=UserError("bad data")))
+    # This handler stands in for the default one, which would end the process.
+    with signals.listening(die := mock.Mock()):
+        with pytest.raises(UserError, match="bad data"):
+            train(arguments[0], arguments[1:])
+        signal.raise_signal(signal.SIGTERM)
+        assert signals.received() == signal.SIGTERM
+    die.assert_not_called()

@@ -127,6 +127,15 @@ def test_containers_see_what_the_run_uses_and_servers_have_their_own_image(tmp_p
     assert " python -m megalign train " in script
 
 
+@pytest.mark.parametrize("kind", ["environment", "agent"])
+def test_a_container_sees_an_environment_or_an_agent_outside_the_working_directory(kind, tmp_path, monkeypatch):
+    for name in ("work", "code"):
+        (tmp_path / name).mkdir()
+    monkeypatch.chdir(tmp_path / "work")
+    script = render(allocated("slurm.image=own.sqsh", f"rollout.{kind}={tmp_path}/code/task.py:Task"))
+    assert f"{tmp_path}/code:{tmp_path}/code," in script
+
+
 def test_a_container_sees_a_datasets_cache_that_lies_apart(tmp_path, monkeypatch):
     for name in ("work", "datasets"):
         (tmp_path / name).mkdir()

@@ -103,6 +103,7 @@ rewards: [{source: math}]
         ("rollout.samples", 4096),
         ("rollout.eval.sets.hard.samples", 4096),
         ("parallel.dp", 65_536),
+        ("data.max_image_tokens", 2**24),
         ("train.steps", 2**63 - 1),
     ],
 )

@@ -299,6 +299,8 @@ def test_a_users_function_gets_pillow_images_as_in_trl(tiny_vision, tmp_path):
     cat, dog = (PIL.Image.open(io.BytesIO(each)).convert("RGB") for each in (CAT, DOG))
     assert with_pillow_images(prompt.chat) == [user(IMAGE | {"image": cat}, IMAGE | {"image": dog}, "Which?")]
     assert with_pillow_images(prompt.row) == CONVENTIONS["verl"] | {"images": [cat, dog]}
+    for column in ("from", "role"):
+        assert with_pillow_images(prompt.row | {column: "coco"})["images"] == [cat, dog]
     url = with_data_urls(prompt.chat)[0]["content"][1]["image_url"]["url"]
     assert PIL.Image.open(io.BytesIO(base64.b64decode(url.partition(",")[2]))).convert("RGB") == dog
 

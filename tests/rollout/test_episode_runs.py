@@ -66,6 +66,13 @@ def logprobs_of(model, line):
     return reference.logprobs(model, sequences)
 
 
+def grpo_loss(model, lines):
+    """Return the loss of GRPO's first update on saved episodes, with each episode's tokens averaged first."""
+    rewards = torch.tensor([line["reward"] for line in lines]).view(-1, SAMPLES)
+    advantages = (rewards - rewards.mean(1, keepdim=True)) / (rewards.std(1, keepdim=True) + 1e-4)
+    return -(advantages.flatten() * torch.stack([logprobs_of(model, line).mean() for line in lines])).mean()
+
+
 def worst_distance(found, model, loss):
     loss.backward()
     wanted = reference.trained(model, lambda parameter: parameter.grad)
@@ -109,10 +116,8 @@ def test_an_agents_gradients_equal_those_of_transformers_call_by_call(history, a
     # An answer that holds a special token is not repeated exactly, because the agent never sees that token.
     assert np.mean(rewritten) < 0.5 if history == "appends" else all(rewritten)
 
-    model, rewards = reference.load(tiny()), torch.tensor([line["reward"] for line in lines]).view(-1, SAMPLES)
-    advantages = (rewards - rewards.mean(1, keepdim=True)) / (rewards.std(1, keepdim=True) + 1e-4)
-    losses = -advantages.flatten() * torch.stack([logprobs_of(model, line).mean() for line in lines])
-    record_property("worst", worst := float(worst_distance(gradients, model, losses.mean())))
+    model = reference.load(tiny())
+    record_property("worst", worst := float(worst_distance(gradients, model, grpo_loss(model, lines))))
     assert worst < 1e-4
 
 

@@ -1,16 +1,14 @@
 """Agents and environments on the real servers."""
 
 import pytest
-import torch
 
 from tests import reference
 from tests.ranks import on_ranks
 from tests.rollout.test_episode_runs import (
     CODE,
-    SAMPLES,
     STRIPPING,
     episode_run,
-    logprobs_of,
+    grpo_loss,
     train_and_keep_gradients,
     worst_distance,
 )
@@ -35,7 +33,5 @@ def test_episodes_with_a_rewritten_history_give_the_gradients_of_transformers(ki
 
     lines = lines_of(tmp_path / "run" / "rollouts" / "step_1.jsonl")
     assert all(any(turn["new_branch"] for turn in line["turns"]) for line in lines)
-    model, rewards = reference.load(server.model), torch.tensor([line["reward"] for line in lines]).view(-1, SAMPLES)
-    advantages = (rewards - rewards.mean(1, keepdim=True)) / (rewards.std(1, keepdim=True) + 1e-4)
-    losses = -advantages.flatten() * torch.stack([logprobs_of(model, line).mean() for line in lines])
-    assert worst_distance(gradients, model, losses.mean()) < 1e-4
+    model = reference.load(server.model)
+    assert worst_distance(gradients, model, grpo_loss(model, lines)) < 1e-4

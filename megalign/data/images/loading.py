@@ -139,7 +139,7 @@ class ImageLoader:
     def _load_bytes(self, content: bytes) -> Part:
         if self.files:
             return self._load_range(part_source(self.files.add(content)))
-        # An agent sends all its earlier images again with every request, so each is decoded only the first time.
+        # An agent sends all its earlier images again with every request, so each is checked only the first time.
         digest = content_digest(content)
         if (size := self._sizes.get(digest)) is None:
             if len(self._sizes) >= CACHED_SIZES:

@@ -134,7 +134,9 @@ def for_user_code(
         return [for_user_code(each, convert, as_part) for each in value]
     if not isinstance(value, dict):
         return value
-    if (fields := plain_keys(value)).keys() & {"role", "from"}:
+    # A row may have a column named `role` or `from` too, which alone does not make it a message.
+    keys = (fields := plain_keys(value)).keys()
+    if keys & {"role", "from"} and keys & {"content", "value", "tool_calls", "function_call"}:
         content = fields.get("content", fields.get("value"))
         return {
             key: map_images(each, lambda part: as_part(convert(part))) if each is content else each
