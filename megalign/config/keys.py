@@ -143,4 +143,5 @@ def validate[S: Settings](settings_class: type[S], values: dict[str, Any], prefi
         value = problem["input"]
         # A URL may hold a password.
         shown = f"{key}={value}" if isinstance(value, str | int | float) and not is_url(value) else key
-        raise UserError(f"{shown}: {problem['msg'].removeprefix('Value error, ')}") from error
+        reason = "write a date as YYYY-MM-DD" if problem["type"].startswith("date_") else problem["msg"]
+        raise UserError(f"{shown}: {reason.removeprefix('Value error, ')}") from error

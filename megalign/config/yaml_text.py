@@ -73,10 +73,19 @@ def parse_yaml(content: bytes | str, origin: str) -> Any:
     try:
         return _expand_aliases(yaml.load(content, _SettingsLoader), count())
     except yaml.MarkedYAMLError as error:
+        _refuse_no_break_space(content, origin)
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise UserError(f"{origin}{line}: {error.problem}") from error
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise UserError(f"{origin} is not YAML: {' '.join(str(error).split())}") from error
+
+
+def _refuse_no_break_space(content: bytes | str, origin: str) -> None:
+    """Name a no-break space after a key, as web pages have. YAML takes it for text, and then fails on a later line."""
+    text = content.decode(errors="replace") if isinstance(content, bytes) else content
+    for number, line in enumerate(text.splitlines(), 1):
+        if re.match(r"[\s-]*[\w.]+:\xa0", line):
+            raise UserError(f"{origin}, line {number}: a no-break space follows the colon; type an ordinary space")
 
 
 def _expand_aliases(value: Any, counter: Iterator[int]) -> Any:

@@ -121,3 +121,15 @@ def test_exponent_notation_is_a_number_only_where_text_is_not_asked_for(tmp_path
     path.write_text("method: grpo\nmodel: m\noutput: 1e3\nrewards: {source: 'f.py:f', kwargs: {tolerance: 1e-3}}\n")
     run = load_run(str(path), ["data.prompts=[a]"])
     assert (str(run.output), run.rewards[0].kwargs) == ("1e3", {"tolerance": 0.001})
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("seed:\xa01\noutput: run", "line 4: a no-break space follows the colon"),
+        ("data.template_date: 04/03/2025", "data.template_date=04/03/2025: write a date as YYYY-MM-DD"),
+    ],
+)
+def test_a_pasted_space_or_a_date_in_another_form_is_named_as_the_cause(text, message, load):
+    with pytest.raises(UserError, match=message):
+        load(text)

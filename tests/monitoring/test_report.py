@@ -369,3 +369,12 @@ def test_the_folder_of_an_evaluation_has_a_report_too(line, shown, report, tmp_p
     assert page.chart("eval/loss").texts("key") == ["2 ± 0.5"]
     assert page.texts("completion") == shown
     assert "scored" in page.texts("h3")[0]
+
+
+@pytest.mark.parametrize("line_break", [b"\r", b"\r\n"])
+def test_files_with_other_line_breaks_give_the_same_page(line_break, stored, report):
+    run = stored(lines=[{"step": 1, "loss": 2}, {"step": 2, "loss": 1}], rollouts={2: [answer(0), answer(1)]})
+    expected = report(run)
+    for path in run.rglob("*.jsonl"):
+        path.write_bytes(path.read_bytes().replace(b"\n", line_break))
+    assert report(run) == expected

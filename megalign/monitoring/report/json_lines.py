@@ -18,28 +18,32 @@ def reporting_read_errors(path: Path) -> AbstractContextManager[None]:
 
 
 def count_lines(path: Path) -> int:
-    with reporting_read_errors(path), path.open("rb") as file:
-        return sum(1 for _ in file)
+    return sum(1 for _ in _lines(path))
+
+
+def _lines(path: Path) -> Iterator[bytes]:
+    """Yield a file's lines, whichever kind of line break it has. They stay bytes, so that a bad byte has a line."""
+    with reporting_read_errors(path), path.open(encoding="utf-8", errors="surrogateescape") as file:
+        yield from (line.encode(errors="surrogateescape") for line in file)
 
 
 def read_lines[T](path: Path, parse: Callable[[dict[str, Any]], T]) -> Iterator[T]:
     """Yield `parse(line)` for each line. A `ValueError` from `parse` is reported with the file and line number."""
-    with reporting_read_errors(path), path.open("rb") as file:
-        for number, text in enumerate(file, 1):
-            try:
-                line = json.loads(text)
-            except (ValueError, RecursionError):
-                if not text.endswith(b"\n"):
-                    return
-                if text.isspace():
-                    continue
-                line = None
-            try:
-                if not isinstance(line, dict):
-                    raise ValueError("it is not a JSON object")
-                yield parse(line)
-            except ValueError as error:
-                raise UserError(f"{path}, line {number}: {error}") from None
+    for number, text in enumerate(_lines(path), 1):
+        try:
+            line = json.loads(text)
+        except (ValueError, RecursionError):
+            if not text.endswith(b"\n"):
+                return
+            if text.isspace():
+                continue
+            line = None
+        try:
+            if not isinstance(line, dict):
+                raise ValueError("it is not a JSON object")
+            yield parse(line)
+        except ValueError as error:
+            raise UserError(f"{path}, line {number}: {error}") from None
 
 
 def finite_or_none(name: str, value: object) -> float | None:
