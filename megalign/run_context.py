@@ -16,7 +16,7 @@ class RunContext:
         """Raise on every rank if the run has to stop. All ranks call it together, between two pieces of work."""
 
     def check_stop_while_waiting(self, seconds: float) -> None:
-        """Do as `check_stop` does, while a call of a reward or a tool has given no answer for `seconds`."""
+        """Check for a stop while a call of a reward or a tool has given no answer for `seconds`."""
         self.check_stop()
 
     def step_counts(self) -> tuple[int, int]:
