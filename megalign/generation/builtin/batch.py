@@ -40,11 +40,11 @@ class Span:
     """How many of the span's first tokens are in the cache already, and are not written again."""
     needs_logits: bool
     """Whether a token is sampled after the span's last."""
+    images: PromptImages | None = None
+    """The images of the sequence's prompt, if it has any."""
     state_before: int = ZERO_SLOT
     state_after: int = SCRATCH_SLOT
     """The slots from which the recurrent layers read their state, and to which they write it."""
-    images: PromptImages | None = None
-    """The images of the sequence's prompt, if it has any."""
 
     @property
     def start(self) -> int:
@@ -114,14 +114,15 @@ def build_batch(
     if round_shapes:
         states = _pad_columns(states, rows * width, (ZERO_SLOT, SCRATCH_SLOT))
         logit_indices, lengths = np.arange(rows * width), [1] * (rows * width)
+    has_images = any(span.images for span in spans)
     return ForwardBatch(
         on_device(_pad_columns(np.stack(tokens), rows * width, (0, 0, SCRATCH_SLOT)).reshape(3, rows, width)),
         {window: on_device(_stack_keys(keys, rows, window, round_shapes)) for window in windows},
         on_device(np.ascontiguousarray(states)),
         on_device(logit_indices),
         tuple(lengths),
-        _rope_positions(spans, rows, width),
-        _last_visible(spans, tokens[1], rows, width),
+        _rope_positions(spans, rows, width) if has_images else None,
+        _last_visible(spans, tokens[1], rows, width) if has_images else None,
     )
 
 
@@ -139,8 +140,6 @@ def _rope_positions(spans: Sequence[Span], rows: int, width: int) -> Tensor | No
 
 
 def _last_visible(spans: Sequence[Span], positions: Integers, rows: int, width: int) -> Tensor | None:
-    if not any(span.images for span in spans):
-        return None
     last = [span.last_visible(position) for span in spans for position in range(span.start, len(span.path))]
     if np.array_equal(last, positions):
         return None
@@ -200,10 +199,10 @@ def _row_keys(spans: Sequence[Span], shared: list[int], ends: Integers, start: i
     for index in range(int(ends.searchsorted(start, "right")), min(int(ends.searchsorted(stop)) + 1, len(spans))):
         span, end = spans[index], int(ends[index])
         first, last = max(start, end - len(span.tokens)), min(stop, end)
-        position = len(span.path) - (end - first)
-        path = span.path[: span.last_visible(position + last - first - 1) + 1]
+        position, visible = len(span.path) - (end - first), len(span.path) - (end - last)
+        path = span.path[: span.images.last_visible(visible - 1) + 1 if span.images else visible]
         parts.append((path, min(shared[index], len(path)) if parts else 0, position, first - start, last - start))
-    keys = np.empty((5, sum(len(path) - common for path, common, *_ in parts)), np.int64)
+    keys = np.empty((5, sum(len(path) - common for path, common, _, _, _ in parts)), np.int64)
     slots, positions, first_columns, stop_columns, nearest = keys
     # The indices into `keys` of the current span's path.
     indices, count = np.empty(0, np.int64), 0

@@ -208,7 +208,7 @@ class Scheduler:
                 answer.slots[answer.cached] = self._tokens.add_token(answer.last_slot, token)
                 answer.cached += 1
             sharers = [answer]
-            span = Span(answer.tokens[start:stop], answer.slots[:stop], cached, stop == length, images=answer.images)
+            span = Span(answer.tokens[start:stop], answer.slots[:stop], cached, stop == length, answer.images)
             planned.append((span, sharers))
             first_slots.add(int(answer.slots[start]))
             tokens, keys = tokens + stop - start, keys + stop
