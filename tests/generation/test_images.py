@@ -145,6 +145,26 @@ def test_a_refit_replaces_the_towers_tensors_that_it_has_and_restores_the_others
     assert_logprobs(model, inputs, replaced)
 
 
+def count_cached_images(folder, prompt, pictures):
+    """Return how many of the `pictures` still have their features in the cache after one call has had them all."""
+    from megalign import HfGenerator
+
+    checkpoint, images = HfCheckpoint.open(folder).with_weights(), [Image.open(each) for each in pictures]
+    tower = VisionTower(checkpoint, torch.float32)
+    generator = HfGenerator(checkpoint, "fp32", batch_size=2, shared_tower=lambda: tower)
+    generator.refit((name, checkpoint.tensor(name)) for name in checkpoint.files)
+    generator.generate([prompt] * len(images), Sampling(max_new_tokens=1), images=[[each] for each in images])
+    tower.images_computed = 0
+    tower.features(images)
+    return len(images) - tower.images_computed
+
+
+def test_the_cache_of_features_does_not_grow_with_the_number_of_prompts_in_a_call(tiny_vision):
+    folder = tiny_vision("qwen3_vl")
+    _, (prompt,), _ = prompts_of(folder, [[RED]])
+    assert on_ranks({}, count_cached_images, folder, prompt, [picture(seed) for seed in range(6)]) == [2]
+
+
 def test_a_generator_that_knows_nothing_of_images_still_answers_text():
     class TextOnly(Generator):
         def refit(self, weights):

@@ -70,6 +70,14 @@ def test_a_server_is_started_with_the_runs_resolution_and_without_lora_if_the_to
     assert "--enable-lora" not in words
 
 
+def test_a_server_for_an_environment_starts_without_the_packages_for_images(tiny_vision):
+    run = load_run("grpo", ["model=m", "rollout.engine=vllm", "rollout.urls=http://127.0.0.1:1"], needs_data=False)
+    processor = HfCheckpoint.open(tiny_vision("qwen3_vl")).image_processor
+    with mock.patch("megalign.data.images.processor.find_spec", return_value=None):
+        words = server_command(run, "m", 1, on_gpu=True, image_processor=processor).words
+    assert words == server_command(run, "m", 1, on_gpu=True).words
+
+
 def send_a_changed_projector(model, folder):
     engine = engine_for(model, {"pp": 2}, lora=Lora(rank=4, train_stop_tokens=False), vision=Vision(train="projector"))
     for parameter in engine.vision_tower.parameters.values():

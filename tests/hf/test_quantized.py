@@ -13,6 +13,7 @@ from megalign.hf.checkpoint import HfCheckpoint
 from megalign.hf.files import config_files
 from megalign.hf.unused_tensors import carry_unused, find_unused
 from megalign.training.export.checkpoint import export_in_source_format
+from megalign.training.export.source_format import in_format_of
 from tests.quantized import CONFIGS, compressed, quantize_tensors
 from tests.reference import distance
 
@@ -97,6 +98,15 @@ def test_a_weight_that_training_has_not_changed_keeps_its_bytes(format, tiny, tm
     export_in_source_format(str(tmp_path / "source"), tmp_path / "again", str(tmp_path / "source"))
     again = load_file(tmp_path / "again/model.safetensors")
     assert all(torch.equal(again[name], tensor) for name, tensor in stored.items())
+
+
+def test_a_multimodal_model_that_was_published_without_its_tower_keeps_its_format(tiny_vision, tmp_path):
+    folder = shutil.copytree(tiny_vision("qwen3_vl"), tmp_path / "source")
+    stored = {name: each for name, each in load_file(folder / "model.safetensors").items() if "visual" not in name}
+    save_file(stored, folder / "model.safetensors")
+    model = HfCheckpoint.open(folder).with_weights()
+    weights, _ = in_format_of(model, model)
+    torch.testing.assert_close(dict(weights), stored, rtol=0, atol=0)
 
 
 def test_stacked_experts_get_modelopts_scale_and_are_never_read_without_one(tiny, tmp_path):

@@ -114,9 +114,9 @@ class ImageProcessor:
 
     def options(self, max_tokens: int | None) -> dict[str, Any]:
         """Return the settings of the image processor under which an image takes at most `max_tokens` tokens."""
-        processor = self.hf.image_processor
         if max_tokens is None:
             return {}
+        processor = self.hf.image_processor
         if hasattr(processor, "merge_size"):
             # Qwen scales an image to an area between these two numbers of pixels, whatever their names suggest.
             area = min(processor.size["longest_edge"], max_tokens * (processor.patch_size * processor.merge_size) ** 2)

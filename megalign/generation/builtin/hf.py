@@ -55,7 +55,7 @@ class HfGenerator(Generator):
         """
         ranks.connect()
         settings, architecture = settings or BuiltinGeneratorSettings(), checkpoint.architecture
-        self._checkpoint = checkpoint
+        self._checkpoint, self._batch_size = checkpoint, batch_size
         self._onednn = uses_onednn(precision, onednn)
         self._model = EmptyModel(checkpoint, dtype_of(precision), self._onednn)
         self._stops = stops or [[token] for token in checkpoint.stop_tokens()]
@@ -124,9 +124,11 @@ class HfGenerator(Generator):
         # A prompt's samples are adjacent, so that they are usually on one rank and share its cache.
         numbers = np.array_split(np.arange(len(prompts) * sampling.samples), ranks.world_size())[ranks.rank()]
         finished: dict[AnswerKey, Completion] = {}
-        if own_images := {span.image for index in set(numbers // sampling.samples) for span in requests[index].images}:
-            # The features stay in the tower's cache, where an engine that shares the tower finds them.
-            self._vision.tower.reserve(len(own_images))
+        # An engine that shares the tower finds the features in its cache. A call may have a whole dataset's prompts,
+        # as in iterative DPO, so the cache gets room for the images of only `batch_size` of them.
+        cached_prompts = np.unique(numbers // sampling.samples)[: self._batch_size]
+        if cached_images := {span.image for index in cached_prompts for span in requests[index].images}:
+            self._vision.tower.reserve(len(cached_images))
 
         def work() -> Iterator[None]:
             while self._scheduler.busy:

@@ -28,12 +28,14 @@ def in_format_of(
     if missing := [name for name, tensor in unused.items() if tensor is None]:
         raise UserError(f"model {original.name} lacks the file that holds {missing[0]}")
     stored = {original.naming.locate(name)[0]: tensor for name, tensor in original.files.items()}
-
     stored |= {name: tensor for name, tensor in unused.items() if tensor}
+    # A model may have been published with a multimodal config, but without the tensors of its vision tower.
+    tower_names = original.vision.shapes if original.vision else ()
+    has_tower = any(original.naming.locate(name)[0] in unused for name in tower_names)
 
     def changed() -> Iterator[tuple[str, Tensor]]:
         yield from ((name, trained.tensor(name)) for name in trained.files)
-        if original.vision:
+        if has_tower:
             for (name, after), (_, before) in zip(trained.vision_tensors(), original.vision_tensors(), strict=True):
                 if not torch.equal(after, before.to(after.dtype)):
                     yield name, after
