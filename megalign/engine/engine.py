@@ -19,15 +19,16 @@ from megalign.bridge.quantizers import Quantizers
 from megalign.bridge.settings import Kernels, Lora, Parallel, Vision
 from megalign.bridge.stream import Selection, WeightStream
 from megalign.data.images.image import Image, ImageSpan
-from megalign.data.sample import Group, has_images
+from megalign.data.sample import Group
 from megalign.engine.batch import Totals
 from megalign.engine.heads.kl import TeacherOutputs
 from megalign.engine.images import own_images
 from megalign.engine.loss import LossFunction, Outputs, Teacher
 from megalign.engine.offload import IdleOffload
 from megalign.engine.optimizer import Optimizer
-from megalign.engine.passes import Passes
+from megalign.engine.passes import PackedBatch, Passes
 from megalign.engine.reference import ReferenceWeights
+from megalign.engine.results import OutputTable
 from megalign.engine.schedule import HeadRequest
 from megalign.engine.settings import Moe, Optim, Precision, Tokens
 from megalign.engine.sizing import size_for_engine
@@ -142,13 +143,29 @@ class Engine:
         teacher: Teacher | None = None,
     ) -> list[Outputs]:
         """Return each sample's outputs, on the CPU and in the order of `groups`. No gradients are computed."""
-        self._passes.check(groups)
-        request = self._head_request(groups, temperature, entropy, teacher)
+        return self._forward(groups, weights, temperature, entropy, teacher).by_sample()
+
+    def logprobs(self, groups: Sequence[Group], *, weights: Literal["current", "reference"] = "current") -> Tensor:
+        """Return the log-probs that `forward` would return, concatenated: [scored tokens of all the samples].
+
+        For a step of many thousands of samples, this is much quicker than making an `Outputs` for each.
+        """
+        return self._forward(groups, weights).concatenated().logprobs
+
+    def _forward(
+        self,
+        groups: Sequence[Group],
+        weights: str,
+        temperature: float = 1.0,
+        entropy: bool = False,
+        teacher: Teacher | None = None,
+    ) -> OutputTable:
+        packed = self._passes.packed(groups, reference=weights == "reference")
+        request = self._head_request(packed, temperature, entropy, teacher)
         if weights not in ("current", "reference"):
             raise UserError(f"weights is 'current' or 'reference', not {weights!r}")
-        groups = self._passes.routed(groups, reference=weights == "reference")
         tower = None
-        if has_images(groups):
+        if packed.has_images:
             tower = self._reference.tower if weights == "reference" else self._model.tower
         # An overlapped all-gather that ended during the pass would overwrite the reference's weights.
         self._wait_for_weights()
@@ -157,7 +174,7 @@ class Engine:
                 stack.enter_context(self._reference.in_use())
                 if self._quantizers:
                     stack.enter_context(self._quantizers.off())
-            return self._passes.outputs(groups, request, tower)
+            return self._passes.outputs(packed, request, tower)
 
     def evaluate(
         self,
@@ -170,11 +187,10 @@ class Engine:
         teacher: Teacher | None = None,
     ) -> dict[str, float]:
         """Return the metrics that `forward_backward` would return, without computing gradients."""
-        self._passes.check(groups)
-        groups = self._passes.routed(groups)
-        request = self._head_request(groups, temperature, entropy, teacher)
+        packed = self._passes.packed(groups)
+        request = self._head_request(packed, temperature, entropy, teacher)
         with self._passes.usage.timed("forward"), self._on_device():
-            return self._passes.metrics(groups, loss, totals or Totals.of(groups), request)
+            return self._passes.metrics(groups, packed, loss, totals or packed.totals, request)
 
     def forward_backward(
         self,
@@ -192,9 +208,8 @@ class Engine:
         With `accumulate`, the gradients are added to those of the earlier calls since the last `step`. The loss's
         means divide by `totals`, which by default counts these `groups`.
         """
-        self._passes.check(groups)
-        groups = self._passes.routed(groups)
-        if self._spec.checkpoint.reward_head and not self._spec.checkpoint.keeps_vision and has_images(groups):
+        packed = self._passes.packed(groups)
+        if self._spec.checkpoint.reward_head and not self._spec.checkpoint.keeps_vision and packed.has_images:
             raise UserError(
                 "to train a reward model on images, pass vision=Vision(), so that it is saved with its tower"
             )
@@ -202,7 +217,7 @@ class Engine:
             raise UserError(
                 "the engine holds gradients already: call step() before calling it again, or pass accumulate=True"
             )
-        request = self._head_request(groups, temperature, entropy, teacher)
+        request = self._head_request(packed, temperature, entropy, teacher)
         # If this pass fails, the whole step's gradients are dropped, so that the next step starts clean.
         earlier_calls, self._backward_calls = self._backward_calls, 0
         with self._passes.usage.timed("optimizer"):
@@ -211,7 +226,7 @@ class Engine:
             earlier_gradients = self._optimizer.copy_gradients() if earlier_calls else None
             self._optimizer.zero_gradients()
         with self._passes.usage.timed("forward_backward"), seeded(*self._dropout_seed(earlier_calls)):
-            metrics = self._passes.metrics(groups, loss, totals or Totals.of(groups), request, self._optimizer)
+            metrics = self._passes.metrics(groups, packed, loss, totals or packed.totals, request, self._optimizer)
         if not math.isfinite(metrics["loss"]):
             raise NonFiniteError(f"the loss is {metrics['loss']}; the weights were not updated")
         if earlier_gradients:
@@ -220,13 +235,13 @@ class Engine:
         return metrics
 
     def prefetch(self, groups: Sequence[Group]) -> None:
-        """Pack these groups into microbatches, and decode their images, ahead of their passes.
+        """Check these groups, pack them into microbatches, and decode their images, ahead of their passes.
 
         Another thread may call this during a pass.
         """
-        _, trees = self._passes.runner.packing_cache.prefetch(self._passes.routed(groups))
-        if has_images(groups) and self._model.has_loaded_tower:
-            self._model.tower.prefetch(own_images(trees))
+        packed = self._passes.prefetch(groups)
+        if packed and packed.has_images and self._model.has_loaded_tower:
+            self._model.tower.prefetch(own_images(packed.trees))
 
     def locate_images(self, tokens: Sequence[int], images: Sequence[Image]) -> tuple[ImageSpan, ...]:
         """Return the `images` argument of a `Sample`, given the token ids that the model's processor has made."""
@@ -391,20 +406,20 @@ class Engine:
         return (*seed, earlier_calls) if earlier_calls else seed
 
     def _head_request(
-        self, groups: Sequence[Group], temperature: float, entropy: bool, teacher: Teacher | None
+        self, packed: PackedBatch, temperature: float, entropy: bool, teacher: Teacher | None
     ) -> HeadRequest:
         softmax = self._passes.softmax(temperature, entropy)
         if teacher is None:
             return HeadRequest(softmax)
-        run_teacher = partial(Engine._run_as_teacher, teacher.model, groups, temperature, teacher.reverse)
+        run_teacher = partial(Engine._run_as_teacher, teacher.model, packed, temperature, teacher.reverse)
         return HeadRequest(softmax, run_teacher)
 
     def _run_as_teacher(
-        self, groups: Sequence[Group], temperature: float, reverse: bool, trees: list[PrefixTree]
+        self, packed: PackedBatch, temperature: float, reverse: bool, trees: list[PrefixTree]
     ) -> list[TeacherOutputs]:
         with self._on_device():
             return self._passes.runner.run_teacher(
-                self._model.chunks, self._passes.softmax(temperature), reverse, trees, self._passes.tower_for(groups)
+                self._model.chunks, self._passes.softmax(temperature), reverse, trees, self._passes.tower_for(packed)
             )
 
     # These do nothing without `offload_when_idle`.

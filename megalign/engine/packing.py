@@ -196,14 +196,15 @@ class PackingCache[T]:
         self.entries.append((_key(groups), groups, packed := self.pack(groups)))
         return packed
 
-    def __call__(self, groups: Sequence[Group]) -> T:
+    def find(self, groups: Sequence[Group]) -> T | None:
+        """Return the packing of these groups, if it is cached."""
         key = _key(groups)
-        return next((packed for known, _, packed in self.entries.copy() if known == key), None) or self.pack(groups)
+        return next((packed for known, _, packed in self.entries.copy() if known == key), None)
 
 
 def _key(groups: Sequence[Group]) -> object:
-    return [
-        (number, id(sample.tokens), id(sample.mask), id(sample.experts), sample.forks, sample.images)
-        for number, group in enumerate(groups)
-        for sample in group
-    ]
+    # One flat list is quicker to build and to compare than a tuple for each sample.
+    key: list[object] = list(map(len, groups))
+    for sample in flatten_groups(groups):
+        key += id(sample.tokens), id(sample.mask), id(sample.experts), sample.forks, sample.images
+    return key

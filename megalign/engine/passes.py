@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import batched
 
 import numpy as np
 import torch
@@ -15,11 +17,12 @@ from megalign.engine.heads.head import output_names
 from megalign.engine.heads.logprobs import Softmax
 from megalign.engine.loss import LossFunction, Outputs
 from megalign.engine.optimizer import Optimizer
-from megalign.engine.packing import Packer
-from megalign.engine.results import MetricSums, OutputTable
+from megalign.engine.packing import Packer, PackingCache
+from megalign.engine.results import MetricSums, OutputLayout, OutputTable
 from megalign.engine.schedule import HeadRequest, PipelineRunner
 from megalign.engine.settings import Moe
 from megalign.engine.sizing import MicrobatchSize
+from megalign.engine.tree import PrefixTree
 from megalign.engine.usage import UsageCounter
 from megalign.errors import UserError
 from megalign.hf.vision.tower import VisionTower
@@ -28,6 +31,24 @@ from megalign.platform.device import device
 
 MIN_SHARING_GAIN = 0.02
 """If sharing prefixes saves less than this fraction of a microbatch, unshared flash attention is faster."""
+SAMPLES_PER_CHECK = 64
+"""Token ids are checked for this many samples at a time, so that a large step is not copied whole."""
+
+
+@dataclass(frozen=True)
+class PackedBatch:
+    """All that a pass needs to know of the whole batch. It does not depend on the samples' values.
+
+    Making it takes time in proportion to the number of ranks, so a training run makes it ahead, on a thread.
+    """
+
+    microbatches: list[list[int]]
+    """The indices of the groups in each of this replica's microbatches."""
+    trees: list[PrefixTree]
+    totals: Totals
+    layout: OutputLayout
+    has_images: bool
+    replays_experts: bool
 
 
 class Passes:
@@ -53,24 +74,48 @@ class Passes:
             packer, metadata_builder, architecture, self.usage, spec.kernel_choice.onednn, kept_patches
         )
         self.sum_metrics = MetricSums()
+        self.packing_cache = PackingCache(self._pack)
 
-    def check(self, groups: Sequence[Group]) -> None:
-        if not groups or not all(isinstance(group, Sequence) and group for group in groups):
-            raise UserError("give at least one group, and make each a list of at least one Sample")
+    def packed(self, groups: Sequence[Group], reference: bool = False) -> PackedBatch:
+        """Check and pack the groups, unless `prefetch` has. Every rank checks all of them, so all fail together."""
+        _check_groups(groups)
+        packed = self.packing_cache.find(groups)
+        if packed is None or (reference and packed.replays_experts):
+            return self._pack(groups, reference)
+        return packed
+
+    def prefetch(self, groups: Sequence[Group]) -> PackedBatch | None:
+        """Pack the groups for later passes. If they are not valid, return None, and leave the error to those passes."""
+        try:
+            _check_groups(groups)
+            return self.packing_cache.prefetch(groups)
+        except UserError:
+            return None
+
+    def _pack(self, groups: Sequence[Group], reference: bool = False) -> PackedBatch:
+        self._check_tokens(groups)
+        groups = self.routed(groups, reference)
+        replays_experts = any(sample.experts is not None for sample in flatten_groups(groups))
+        microbatches, trees = self.runner.pack(groups)
+        totals, layout = Totals.of(groups), OutputLayout.of(groups)
+        return PackedBatch(microbatches, trees, totals, layout, has_images(groups), replays_experts)
+
+    def _check_tokens(self, groups: Sequence[Group]) -> None:
         vocabulary = self.architecture.vocab_size
-        tokens = np.concatenate([sample.tokens for sample in flatten_groups(groups)])
-        for token in (tokens.min(), tokens.max()):
-            if not 0 <= token < vocabulary:
-                raise UserError(f"token id {token} is outside the model's vocabulary of {vocabulary}")
+        for samples in batched(flatten_groups(groups), SAMPLES_PER_CHECK):
+            tokens = np.concatenate([sample.tokens for sample in samples])
+            for token in (tokens.min(), tokens.max()):
+                if not 0 <= token < vocabulary:
+                    raise UserError(f"token id {token} is outside the model's vocabulary of {vocabulary}")
         limit = self.architecture.max_length
         if limit and (length := max(max(each.branch_lengths) for each in flatten_groups(groups))) > limit:
             raise UserError(
                 f"a sample has {length} tokens, but this model's longrope is implemented only up to {limit}"
             )
 
-    def tower_for(self, groups: Sequence[Group]) -> VisionTower | None:
+    def tower_for(self, packed: PackedBatch) -> VisionTower | None:
         """Return the model's vision tower if any sample has an image. A frozen tower is loaded only then."""
-        return self.model.tower if has_images(groups) else None
+        return self.model.tower if packed.has_images else None
 
     def routed(self, groups: Sequence[Group], reference: bool = False) -> Sequence[Group]:
         """Return the groups with only the recorded experts that this pass replays, after checking those.
@@ -98,20 +143,23 @@ class Passes:
             raise UserError(f"temperature must be above 0, not {temperature}")
         return Softmax(self.architecture.vocab_size, self.architecture.logit_cap, temperature, entropy)
 
-    def outputs(self, groups: Sequence[Group], request: HeadRequest, tower: VisionTower | None) -> list[Outputs]:
+    def outputs(self, packed: PackedBatch, request: HeadRequest, tower: VisionTower | None) -> OutputTable:
         """Run a forward pass, and return every sample's outputs on every rank."""
-        table = OutputTable(groups, output_names(self.architecture, request.softmax, request.run_teacher is not None))
+        names = output_names(self.architecture, request.softmax, request.run_teacher is not None)
+        table = OutputTable(packed.layout, names)
 
         def store(indices: list[int], out: Outputs) -> None:
             if self.runner.is_reporting_rank:
                 table.add(indices, out)
 
-        self.runner.run(self.chunks, groups, request, store, backward=False, tower=tower)
-        return table.gather()
+        self.runner.run(self.chunks, packed.microbatches, packed.trees, request, store, backward=False, tower=tower)
+        table.gather()
+        return table
 
     def metrics(
         self,
         groups: Sequence[Group],
+        packed: PackedBatch,
         loss: LossFunction,
         totals: Totals,
         request: HeadRequest,
@@ -131,12 +179,18 @@ class Passes:
             moe_layers = sum(layer.sparse for layer in self.architecture.layers)
             aux_loss = AuxLoss(self.moe.aux_loss, totals.input_tokens * moe_layers)
         chunks = optimizer.chunks if optimizer else self.chunks
+        backward, tower = optimizer is not None, self.tower_for(packed)
         computed = self.runner.run(
-            chunks, groups, request, apply_loss, optimizer is not None, aux_loss, self.tower_for(groups)
+            chunks, packed.microbatches, packed.trees, request, apply_loss, backward, aux_loss, tower
         )
         if optimizer:
             optimizer.sum_tower_gradients()
         reported = [*terms, ("computed_tokens", torch.tensor(computed))] if self.runner.is_reporting_rank else []
         metrics = self.sum_metrics(reported + [("aux_loss", term) for term in (aux_loss.shares if aux_loss else [])])
         computed = round(metrics.pop("computed_tokens"))
-        return metrics | {"tokens": Totals.of(groups).input_tokens, "computed_tokens": computed}
+        return metrics | {"tokens": packed.totals.input_tokens, "computed_tokens": computed}
+
+
+def _check_groups(groups: Sequence[Group]) -> None:
+    if not groups or not all(issubclass(kind, Sequence) for kind in set(map(type, groups))) or not all(groups):
+        raise UserError("give at least one group, and make each a list of at least one Sample")

@@ -2,11 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from itertools import accumulate
 
 import numpy as np
 import torch
 import torch.distributed as dist
+from numpy.typing import NDArray
 from torch import Tensor
 
 from megalign.data.sample import Group, flatten_groups
@@ -49,12 +51,26 @@ class MetricSums:
             self.names += dict.fromkeys(name for part in ranks.gather(new_names) for name in part)
 
 
-class OutputTable:
-    """The outputs of all of a call's samples in one flat tensor, whose layout every rank works out for itself."""
+@dataclass(frozen=True)
+class OutputLayout:
+    """The sizes from which every rank works out where each sample's outputs are."""
 
-    def __init__(self, groups: Sequence[Group], names: Sequence[str]) -> None:
-        self.first_samples = list(accumulate(map(len, groups), initial=0))
+    first_samples: list[int]
+    """The index of each group's first sample, followed by the number of samples."""
+    scored: NDArray[np.int64]
+    """The number of scored tokens in each sample, [samples]."""
+
+    @classmethod
+    def of(cls, groups: Sequence[Group]) -> "OutputLayout":
         scored = np.array([sample.scored for sample in flatten_groups(groups)], np.int64)
+        return cls(list(accumulate(map(len, groups), initial=0)), scored)
+
+
+class OutputTable:
+    """The outputs of all of a call's samples in one flat tensor, output after output and sample after sample."""
+
+    def __init__(self, layout: OutputLayout, names: Sequence[str]) -> None:
+        self.first_samples, scored = layout.first_samples, layout.scored
         self.counts = {name: np.ones_like(scored) if name == PER_SAMPLE else scored for name in names}
         lengths = np.concatenate(list(self.counts.values()))
         self.starts = dict(zip(names, (lengths.cumsum() - lengths).reshape(len(names), -1), strict=True))
@@ -69,9 +85,18 @@ class OutputTable:
             positions = on_device(self.starts[name][samples[rows]] + columns)
             self.flat.index_copy_(0, positions, padded[on_device(rows), on_device(columns)].float())
 
-    def gather(self) -> list[Outputs]:
-        """Return each sample's outputs on the CPU. Every rank must call this."""
-        flat = _summed_over_ranks(self.flat)
+    def gather(self) -> None:
+        """Add the other ranks' outputs, and move the table to the CPU. Every rank must call this."""
+        self.flat = _summed_over_ranks(self.flat)
+
+    def concatenated(self) -> Outputs:
+        """Return each output for all the samples, as one view of the table."""
+        sizes = [int(counts.sum()) for counts in self.counts.values()]
+        return Outputs(**dict(zip(self.counts, self.flat.split(sizes), strict=True)))
+
+    def by_sample(self) -> list[Outputs]:
+        """Return a copy of each sample's outputs."""
+        flat = self.flat
         outputs = [dict[str, Tensor]() for _ in range(self.first_samples[-1])]
         for name, counts in self.counts.items():
             for sample_outputs, start, count in zip(outputs, self.starts[name].tolist(), counts.tolist(), strict=True):

@@ -16,7 +16,7 @@ from megalign.engine.heads.kl import TeacherOutputs
 from megalign.engine.heads.logprobs import Softmax
 from megalign.engine.images import ImagePass
 from megalign.engine.loss import Outputs
-from megalign.engine.packing import Packer, PackingCache
+from megalign.engine.packing import Packer
 from megalign.engine.tree import PrefixTree
 from megalign.engine.usage import UsageCounter
 from megalign.hf.architecture import Architecture
@@ -93,14 +93,16 @@ class PipelineRunner:
         self.model = model
         self.usage = usage
         self.onednn = onednn
-        self.packing_cache = PackingCache(
-            partial(packer.pack, parallel_state.get_data_parallel_rank(), metadata_builder.multiple)
-        )
+
+    def pack(self, groups: Sequence[Group]) -> tuple[list[list[int]], list[PrefixTree]]:
+        """Return the group indices and the prefix tree of each of this replica's microbatches."""
+        return self.packer.pack(parallel_state.get_data_parallel_rank(), self.metadata_builder.multiple, groups)
 
     def run(
         self,
         chunks: list[Any],
-        groups: Sequence[Group],
+        microbatches: list[list[int]],
+        trees: list[PrefixTree],
         request: HeadRequest,
         on_outputs: OutputCallback,
         backward: bool,
@@ -109,9 +111,9 @@ class PipelineRunner:
     ) -> int:
         """Run a pass, and return the number of tokens that this replica computed.
 
+        `microbatches` has the indices of each microbatch's groups, and `trees` has its tokens.
         The ranks of the last stage call `on_outputs` for each microbatch. A `tower` is given if any group has an image.
         """
-        microbatches, trees = self.packing_cache(groups)
         teacher_results = dict(enumerate(request.run_teacher(trees) if request.run_teacher else []))
 
         def compute_outputs(microbatch: int, head: OutputHead, **megatron_args: Any) -> dict[str, Tensor]:

@@ -15,10 +15,11 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from numpy.typing import NDArray
 
 from megalign.errors import MegalignError, UserError, error_reason
 from megalign.platform import slurm
-from megalign.platform.device import BACKEND, CUDA, gpu_count, memory_bytes, on_device
+from megalign.platform.device import BACKEND, CUDA, device, gpu_count, memory_bytes, on_device
 
 TIMEOUT = timedelta(minutes=30)
 POLL_SECONDS = 1.0
@@ -150,6 +151,16 @@ def broadcast[T](value: T) -> T:
     if world_size() > 1:
         dist.broadcast_object_list(box)
     return box[0]
+
+
+def broadcast_in_place(array: NDArray[Any]) -> None:
+    """Overwrite an array with rank 0's. It travels between the devices, which is the quick way for a large one."""
+    if world_size() > 1:
+        tensor = torch.from_numpy(array)
+        received = tensor.to(device()) if rank() == 0 else torch.empty_like(tensor, device=device())
+        dist.broadcast(received, 0)
+        if rank() > 0:
+            tensor.copy_(received)
 
 
 def on_rank_0[T](work: Callable[[], T]) -> T:

@@ -16,6 +16,8 @@ from megalign.rollout.settings import RolloutSettings
 from megalign.settings import Settings
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from megalign.engine.batch import Batch
     from megalign.rollout.sampler import Sampler
     from megalign.tools.tracer import TraceFunction
@@ -35,6 +37,8 @@ class RecipeModel(Protocol):
     def forward(
         self, groups: Sequence[Group], *, weights: Literal["current", "reference"] = ..., temperature: float = ...
     ) -> list[Outputs]: ...
+
+    def logprobs(self, groups: Sequence[Group], *, weights: Literal["current", "reference"] = ...) -> "Tensor": ...
 
     def evaluate(self, groups: Sequence[Group], loss: LossFunction, **outputs: Any) -> dict[str, float]: ...
 
@@ -138,6 +142,9 @@ class Recipe(ABC):
     def objectives(self) -> dict[str, Objective]:
         """Return the loss of each trained model by its role, for `megalign verify` to compare with `transformers`."""
         return {POLICY: Objective(self.loss, self.outputs)}
+
+    def prefetch(self, rows: Sequence[Group]) -> None:  # noqa: B027
+        """Do host work for an offline step ahead of time. This runs on a thread, so it must not call the model."""
 
     def step(self, rows: Sequence[Group], step: StepInfo) -> dict[str, float]:
         """Train on one batch of the dataset, which has a group of samples for each row, and return the metrics."""

@@ -79,7 +79,7 @@ def _build_loop(context: TrainingContext, stack: ExitStack) -> Loop:
         progress,
         context,
         saver,
-        batches=stack.enter_context(closing(BatchLoader(job, policy, sampler))),
+        batches=stack.enter_context(closing(BatchLoader(job, policy, recipe, sampler))),
         evaluator=Evaluator(job, recipe, progress, context),
         meter=StepMeter(run, folder.path, [engine.take_usage for engine in engines.values()]),
         log=stack.enter_context(closing(MetricLog(context))),

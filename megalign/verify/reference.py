@@ -102,6 +102,9 @@ class _TransformersModel:
             Outputs(**self._outputs(getattr(self, weights), sample, **outputs)) for sample in flatten_groups(groups)
         ]
 
+    def logprobs(self, groups: Sequence[Group], *, weights: str = "current") -> Tensor:
+        return torch.cat([out.logprobs for out in self.forward(groups, weights=weights)])
+
     def compute_step(self, groups: Sequence[Group], loss: LossFunction, outputs: dict[str, Any]) -> dict[str, Tensor]:
         """Return the flattened `outputs`, the `loss`, and each parameter's gradient under its name."""
         all_outputs = []

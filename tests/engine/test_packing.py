@@ -116,9 +116,10 @@ def test_prefetched_groups_are_packed_once_even_after_values_are_attached():
     this, following = ([[row(np.full(5, n))], [row(np.full(7, n))]] for n in (1, 2))
     cache.prefetch(this)
     cache.prefetch(following)
-    assert cache([[sample.with_values(reward=1) for sample in group] for group in this]) == 1
-    assert cache(following) == 2
-    assert [cache(this[::-1]), cache([flatten_groups(this)]), cache(this[:1])] == [3, 4, 5]
+    assert cache.find([[sample.with_values(reward=1) for sample in group] for group in this]) == 1
+    assert cache.find(following) == 2
+    assert [cache.find(other) for other in (this[::-1], [flatten_groups(this)], this[:1])] == [None] * 3
+    assert len(packed) == 2
 
 
 def test_a_pipeline_gets_a_microbatch_for_each_stage():

@@ -13,11 +13,11 @@ from megalign.recipes.dpo import Dpo, DpoSettings
 def test_the_loss_is_the_papers_and_the_reference_scores_each_pair_once():
     passes = []
 
-    def forward(groups, weights):
+    def logprobs(groups, weights):
         passes.append((len(groups), weights))
-        return [Outputs(torch.full((sample.scored,), -2.0)) for sample in flatten_groups(groups)]
+        return torch.full((sum(sample.scored for sample in flatten_groups(groups)),), -2.0)
 
-    recipe = Dpo(DpoSettings(beta=0.5), SimpleNamespace(forward=forward))
+    recipe = Dpo(DpoSettings(beta=0.5), SimpleNamespace(logprobs=logprobs))
     pairs = [[Sample([n, 2, 3], [0, 1, 1]), Sample([n, 4], [0, 1])] for n in range(2)]
     recipe.prepare(pairs[:1])
     groups = recipe.prepare(pairs)

@@ -203,8 +203,8 @@ def stop_inside_long_passes(whole, broken):
     from megalign.bridge import export
 
     export.SHARD_BYTES = 50_000
-    forward, save, work = Engine.forward, export.save_file, []
-    Engine.forward = lambda engine, groups, **options: work.extend(groups) or forward(engine, groups, **options)
+    forward, save, work = Engine._forward, export.save_file, []
+    Engine._forward = lambda engine, groups, *options: work.extend(groups) or forward(engine, groups, *options)
     export.save_file = lambda *args, **options: work.append("shard") or save(*args, **options)
     said(whole)
     needed, texts = len(work), []

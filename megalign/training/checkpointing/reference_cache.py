@@ -2,9 +2,12 @@
 
 import shutil
 import sqlite3
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
 
 from megalign.errors import error_reason
 from megalign.platform import ranks
@@ -35,20 +38,24 @@ class ReferenceCache(LogprobStore):
                 if checkpoint and (source := checkpoint.path.parent.parent / self.path.name).is_file():
                     shutil.copyfile(source, self.path)
 
-    def get(self, digests: Iterable[bytes]) -> dict[bytes, Logprobs]:
-        found = {}
-        if self.is_rank_0:
-            with self._warning_on_failure():
-                found = super().get(digests)
-        return ranks.broadcast_on_host(found)
+    def share(self, is_known: NDArray[np.bool_], logprobs: Logprobs) -> None:
+        is_known[:] = ranks.broadcast_on_host(is_known)
+        if is_known.any():
+            ranks.broadcast_in_place(logprobs)
 
-    def add(self, logprobs: Mapping[bytes, Logprobs]) -> None:
+    def _read(self, digests: list[bytes]) -> dict[bytes, Logprobs]:
         if self.is_rank_0:
             with self._warning_on_failure():
-                super().add(logprobs)
+                return super()._read(digests)
+        return {}
+
+    def _write(self, logprobs: Mapping[bytes, Logprobs]) -> None:
+        if self.is_rank_0:
+            with self._warning_on_failure():
+                super()._write(logprobs)
 
     def _remove(self) -> None:
-        self.close()
+        self._disconnect()
         for name in (f"{self.path.name}-journal", self.path.name):
             self.path.with_name(name).unlink(missing_ok=True)
 
