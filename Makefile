@@ -2,7 +2,7 @@ BIN := .venv/bin
 # The tests of one file share their launches of ranks, so a file stays on one worker.
 PARALLEL := -n auto --maxprocesses 4 --dist loadfile
 
-.PHONY: setup demo docs test test-cuda test-full test-servers test-slurm lint benchmark benchmark-async benchmark-generation benchmark-episodes benchmark-gpu benchmark-growth benchmark-hybrid benchmark-images benchmark-judge benchmark-rows benchmark-tara benchmark-workers estimates families plans
+.PHONY: setup demo docs test test-cuda test-full test-servers test-slurm lint benchmark benchmark-async benchmark-generation benchmark-episodes benchmark-gpu benchmark-growth benchmark-host benchmark-hybrid benchmark-images benchmark-judge benchmark-rows benchmark-tara benchmark-workers estimates families plans
 
 setup: .venv/ready
 
@@ -56,6 +56,9 @@ benchmark-generation: setup
 
 benchmark-growth: setup
 	$(BIN)/python -m benchmarks.growth
+
+benchmark-host: setup
+	$(BIN)/python -m benchmarks.host
 
 # It runs in the environment at hand, such as an NGC container's: make benchmark-gpu BIN=/usr/bin
 benchmark-gpu:

@@ -1,32 +1,28 @@
 """Measure how memory and time grow with the size of the work.
 
-`memory` is a step's memory by its rows, their length and the vocabulary. `packing` is the time to pack a large step.
+`memory` is a step's memory by its rows, their length and the vocabulary. `packing` is how full the microbatches are.
 `epoch` is the memory and the checkpoint of one epoch of DPO, with some rows and with ten times as many.
 """
 
 import argparse
 import os
-import statistics
 import tempfile
 import threading
-import time
 from pathlib import Path
 
 import numpy as np
 
-from benchmarks.race import spread
+from benchmarks.host import ATTENTION_8B
 from megalign import Loss, Sample
 from megalign.config.loading import load_run
 from megalign.config.run import RunConfig
 from megalign.engine.packing import Packer
 from megalign.platform.launch import start_ranks
-from megalign.platform.memory import reduce_gc_frequency
 from tests.models import save_tiny, write_rows
 from tests.runs import said
 
 SIZES = {"hidden_size": 128, "intermediate_size": 512, "num_hidden_layers": 4, "max_position_embeddings": 2**15}
 BUDGET = 4096
-WEIGHTS_8B, ATTENTION_8B, GPU_FLOPS = 7.5e9, 32 * 256 * 32 / 7e9, 400e12
 
 
 def rows_of(lengths: np.ndarray, vocabulary: int) -> list[list[Sample]]:
@@ -76,17 +72,6 @@ def lengths_of(rows: int, median: int, seed: int) -> np.ndarray:
 
 
 def packing() -> None:
-    reduce_gc_frequency()
-    lengths, seconds = lengths_of(8192, 2000, 0), []
-    packer, groups = Packer(BUDGET, attention_cost=ATTENTION_8B, ranks=256), rows_of(lengths, 10**5)
-    for _ in range(5):
-        started = time.perf_counter()
-        packer.pack(0, 1, groups)
-        seconds.append(time.perf_counter() - started)
-    step, taken = 6 * WEIGHTS_8B * lengths.sum() / 256 / GPU_FLOPS, statistics.median(seconds)
-    milliseconds = spread([1e3 * each for each in seconds], 0)
-    print(f"\n8,192 rows for 256 ranks: {milliseconds} ms, {taken / step:.1%} of an 8B model's step of {step:.1f} s")
-
     random, found = np.random.default_rng(0), []
     for seed in range(60):
         ranks, median = random.choice([2, 8, 32]), random.choice([200, 500, 1000, 1500])
@@ -98,7 +83,7 @@ def packing() -> None:
             len(partition[0]) >= 20
         )
     full, uneven = np.array(found).T
-    print(f"{len(found)} steps of 20 or more microbatches a rank: {np.median(full):.1%} full in the median,", end=" ")
+    print(f"\n{len(found)} steps of 20 or more microbatches a rank: {np.median(full):.1%} full in the median,", end=" ")
     print(f"{full.min():.1%} at worst, {(full < 0.95).sum()} under 95%; ranks within {uneven.max():.1%}")
 
 
