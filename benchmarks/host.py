@@ -31,7 +31,7 @@ NETWORK_BYTES_A_SECOND, PCIE_BYTES_A_SECOND = 25e9, 10e9
 COLLECTIVES_SECONDS = 0.02
 """An allowance for the latency of a step's small collectives, of which there are at most six."""
 VOCABULARY, ANSWERS_PER_PROMPT = 257, 8
-REPEATS = 2
+REPEATS = 3
 """The steps that are measured for each line of the table, after one that warms up."""
 
 

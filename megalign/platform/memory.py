@@ -2,6 +2,8 @@
 
 import gc
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 
 def use_huge_pages() -> None:
@@ -18,3 +20,17 @@ def reduce_gc_frequency() -> None:
     Imports create millions of long-lived objects, and searching them for cycles takes a fifth of a run's start-up.
     """
     gc.set_threshold(50_000)
+
+
+@contextmanager
+def gc_ignoring_existing_objects() -> Iterator[None]:
+    """Keep the garbage collector from searching the objects that exist now, for the duration of the block.
+
+    A full collection stops every thread, and the imported packages alone make it take over half a second.
+    """
+    gc.collect(generation=1)
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()

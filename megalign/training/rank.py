@@ -9,6 +9,7 @@ from megalign.monitoring.meter import StepMeter
 from megalign.monitoring.report import write_report
 from megalign.platform import ranks, stall
 from megalign.platform.device import is_out_of_memory
+from megalign.platform.memory import gc_ignoring_existing_objects
 from megalign.recipes.requirements import POLICY
 from megalign.rewards.scoring import Rewards
 from megalign.rollout.prompt_order import PromptOrder
@@ -72,6 +73,7 @@ def _build_loop(context: TrainingContext, stack: ExitStack) -> Loop:
 
     saver, progress = CheckpointSaver(job, folder, state, checkpoint), _rewind(job, folder, checkpoint)
     context.begin(progress, saver)
+    stack.enter_context(gc_ignoring_existing_objects())
     return Loop(
         job,
         folder,

@@ -146,6 +146,22 @@ def test_the_padding_of_a_vocabulary_gets_no_probability_and_is_not_exported(tin
     assert shape == (VOCABULARY, 32)
 
 
+def passes_after_prefetch(folder, layout):
+    engine, good = engine_for(folder, layout), random_steps("sft")[0]
+    bad = [*good, [Sample([5, VOCABULARY], [0, 1])]]
+    expected = np.concatenate([out.logprobs for out in engine.forward(good)])
+    engine.prefetch(good)
+    engine.prefetch(bad)
+    with pytest.raises(UserError, match=f"token id {VOCABULARY} is outside"):
+        engine.forward(bad)
+    return np.asarray(engine.logprobs(good)), expected
+
+
+def test_a_prefetch_changes_no_logprob_and_leaves_a_bad_token_to_the_pass_on_every_rank(tiny):
+    for found, expected in on_ranks({"dp": 2}, passes_after_prefetch, tiny(), {"dp": 2}):
+        np.testing.assert_array_equal(found, expected)
+
+
 def nan_loss(out, batch):
     return Loss(batch.sample_mean(out.logprobs.sum(-1) * batch["factor"]))
 
