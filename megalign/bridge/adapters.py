@@ -179,8 +179,8 @@ class Adapters:
         tied = self.model.tie_word_embeddings and EMBEDDING in self.trained
         # In a model with experts, `peft` takes any MLP's module name to mean the experts. Naming the weight instead of
         # the module avoids that, but `peft` supports no dropout for such a target.
-        is_mlp = ("gate_proj", "up_proj", "down_proj")
-        weights = {name for name in self.targets if self.model.experts and name.endswith(is_mlp)}
+        mlp_projections = ("gate_proj", "up_proj", "down_proj")
+        weights = {name for name in self.targets if self.model.experts and name.endswith(mlp_projections)}
         parameters = [f"{name}.weight" for name in sorted(weights)]
         parameters += [f"{module}.{name}" for module in self.experts for name in self.model.stacked_projections]
         is_classifier = bool(self.model.pooling) and not self.model.has_lm_head

@@ -101,21 +101,21 @@ def atomic_folder(folder: Path, staging: Path | None = None) -> Iterator[Path]:
             shutil.rmtree(partial, ignore_errors=True)
 
 
-def buckets(weights: Iterable[tuple[str, Tensor]], limit: int) -> Iterator[dict[str, Tensor]]:
-    """Group the weights into buckets of at most `limit` bytes. A larger tensor gets a bucket of its own.
+def _shards(weights: Iterable[tuple[str, Tensor]], limit: int) -> Iterator[dict[str, Tensor]]:
+    """Group the weights into shards of at most `limit` bytes. A larger tensor gets a shard of its own.
 
-    Each bucket is emptied when the next one is requested.
+    Each shard is emptied when the next one is requested.
     """
-    bucket: dict[str, Tensor] = {}
+    shard: dict[str, Tensor] = {}
     size = 0
     for name, tensor in weights:
-        if bucket and size + tensor.nbytes > limit:
-            yield bucket
-            bucket.clear()
+        if shard and size + tensor.nbytes > limit:
+            yield shard
+            shard.clear()
             size = 0
-        bucket[name] = tensor
+        shard[name] = tensor
         size += tensor.nbytes
-    yield bucket
+    yield shard
 
 
 def _save(tensors: dict[str, Tensor], path: Path) -> None:
@@ -135,7 +135,7 @@ def _write_weights(folder: Path, weights: Iterable[tuple[str, Tensor]]) -> None:
     """Write shards under plain numbers, then give them their final names once the number of shards is known."""
     shard_names = []
     size = 0
-    for number, shard in enumerate(buckets(((name, tensor.cpu()) for name, tensor in weights), SHARD_BYTES), 1):
+    for number, shard in enumerate(_shards(((name, tensor.cpu()) for name, tensor in weights), SHARD_BYTES), 1):
         if not _has_shard(folder / str(number), shard):
             _save(shard, folder / "next")
             atomic_rename(folder / "next", folder / str(number))

@@ -157,7 +157,7 @@ class Generator(ABC):
 
 
 class FixedWeightsGenerator(Generator):
-    """Wraps a generator for a model that is not being trained: it loads the weights once, and keeps them."""
+    """A generator for a model that is not being trained. It loads the weights once, and keeps them."""
 
     def __init__(self, generator: Generator, weights: Iterable[tuple[str, "Tensor"]]) -> None:
         self.generator = generator

@@ -68,7 +68,7 @@ class RemoteGenerator(Generator):
         if self.transfer and self.weights is None:
             raise UserError("the generator has no weights: call refit first")
 
-        def look_after_servers() -> None:
+        def check_servers() -> None:
             if pause:
                 pause()
             status = (self.pool.failure(), self.pool.needs_refit()) if self.pool else (None, False)
@@ -78,7 +78,7 @@ class RemoteGenerator(Generator):
             if needs_refit:
                 self._send_weights()
 
-        return ranks.await_rank_0(future, look_after_servers)
+        return ranks.await_rank_0(future, check_servers)
 
     def generate(
         self,

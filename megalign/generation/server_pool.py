@@ -21,7 +21,7 @@ from megalign.generation.continuation import continuation, join
 from megalign.generation.generator import Completion, Request
 from megalign.generation.servers.generation_server import Aborted, ContextFullError, GenerationServer
 from megalign.platform.thread_pool import DaemonThreadPool, first_results
-from megalign.rpc.endpoint import FIRST_PAUSE, MAX_BACKOFF_SECONDS, InputRefusedError, ServerUnavailableError
+from megalign.rpc.endpoint import FIRST_BACKOFF_SECONDS, MAX_BACKOFF_SECONDS, InputRefusedError, ServerUnavailableError
 
 MAX_SESSIONS = 100_000
 """The number of recent sessions whose server is remembered."""
@@ -282,7 +282,9 @@ class ServerPool:
         elif not self._closed.is_set():
             endpoint.warn(f"{error}; trying again")
             member.state = "checking"
-            member.thread.submit(self._recover, member, min(FIRST_PAUSE * 2**member.failures, MAX_BACKOFF_SECONDS))
+            member.thread.submit(
+                self._recover, member, min(FIRST_BACKOFF_SECONDS * 2**member.failures, MAX_BACKOFF_SECONDS)
+            )
             member.failures += 1
 
     def _drop(self, member: _Member, error: Exception) -> None:

@@ -77,16 +77,19 @@ def carry_unused(
     keeps_naming = source and source.is_multimodal == is_multimodal(config)
     weights = (source.naming if source and keeps_naming else Naming.plain(config["model_type"])).to_stored(weights)
     if is_complete:
-        return (_followed_by_unused(weights, found, text_section(config).get("vocab_size", 0))), exported
+        return _followed_by_unused(weights, found, text_section(config).get("vocab_size", 0)), exported
     if expects_unused(files):
         keys, names = _mtp_keys(exported), json.loads(files.get(UNUSED_FILE, b"[]"))
         update_json(exported, CONFIG, dict.fromkeys(keys, 0))
         lacks = f"{len(names)} of its tensors, such as {names[0]}" if names else "its multi-token-prediction layers"
+        outcome = f"lacks {lacks}. Training does not use them"
+        if alone:
+            outcome = f"is the language model alone, without any training of the vision tower, and lacks {lacks}"
+        if keys:
+            outcome += f", and the config now has {keys[0]}=0"
         print(
-            f"warning: the model that the run started from cannot be read, so the export "
-            f"{'is the language model alone, and ' if alone else ''}lacks {lacks}. Training does "
-            f"not use them{f', and the config now has {keys[0]}=0' if keys else ''}. To include them, export a "
-            "checkpoint with --model, which says where that model is",
+            f"warning: the model that the run started from cannot be read, so the export {outcome}. To include them, "
+            "export a checkpoint with --model, which says where that model is",
             flush=True,
         )
     return weights, exported

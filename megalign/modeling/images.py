@@ -13,7 +13,7 @@ class PassFeatures:
     """The tower's embeddings for all the images of one replica's pass, image after image."""
 
     values: Tensor
-    """[image tokens, levels, hidden]"""
+    """The embeddings, [image tokens, levels, hidden]."""
     gradient: Tensor | None
     """If the tower learns, the fp32 tensor of that shape to which each microbatch adds its gradient."""
 

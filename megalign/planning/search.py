@@ -55,7 +55,10 @@ class LayoutSearch:
         return run.data.max_length * (2 if run.requirements.rows in ("pair", "ranking") else 1) + answer
 
     def costs(self) -> list[CostEstimate]:
-        """Estimate every layout that the models allow, fitting or not, best first. Keys that the user set stay."""
+        """Estimate every layout that the models allow, whether or not it fits, and return the fastest first.
+
+        A key that the user has set keeps its value in all of them.
+        """
         run, train = self.run, self.run.train
         gpus, memory = self.cluster.gpus, self.cluster.memory
         work = describe_workload(run, self.model, True, gpus, self.row_tokens, self.extra_models, memory)
@@ -105,7 +108,7 @@ class LayoutSearch:
         )
 
     def fitting(self, costs: list[CostEstimate], limit: int) -> list[CostEstimate]:
-        """Return the first `limit` estimates that fit. Of those that split the ranks alike, only the first counts."""
+        """Return the first `limit` estimates that fit, with only one for each choice of tp, pp, cp, ep and dp."""
         best: dict[object, CostEstimate] = {}
         for cost in costs:
             split = cost.parallel.model_copy(update={"vpp": 1})

@@ -24,7 +24,7 @@ from megalign.rewards.vision_classifier import VisionClassifierReward
 from megalign.run_context import RunContext
 from megalign.tools.responses import Response, as_response
 
-LARGEST = 1e30
+MAX_SCORE_MAGNITUDE = 1e30
 """The limit on a weighted score's magnitude, which keeps it well within fp32, the precision of the loss."""
 MAX_SKIPPED_BATCHES, MAX_SKIPPED_PROMPTS = 3, 32
 """A run stops once it has skipped this many whole batches in a row, if they held at least this many prompts."""
@@ -233,7 +233,7 @@ class Rewards:
     def _warn_of_unscored(self, prompts: Sequence[Prompt], results: list[list[Score] | str]) -> None:
         for prompt, scores in zip(prompts, results, strict=True):
             is_unscored = not isinstance(scores, str) and any(not score.parts for score in scores)
-            if is_unscored and self.sources and not self.has_warned_of_none:
+            if is_unscored and not self.has_warned_of_none:
                 self.has_warned_of_none = True
                 self.context.print(
                     f"warning: an answer for which every reward returns None scores 0: first at {prompt.location}"
@@ -260,7 +260,7 @@ class Rewards:
                 if len(results) != count:
                     raise RewardError(f"returned {len(results)} scores for {count} completions")
                 scores = [each["score"] if isinstance(each, dict) else each for each in results if each is not None]
-                if invalid := [score for score in scores if not abs(score * reward.weight) < LARGEST]:
+                if invalid := [score for score in scores if not abs(score * reward.weight) < MAX_SCORE_MAGNITUDE]:
                     raise RewardError(
                         f"returned {invalid[0]}, which is {'too large' if math.isfinite(invalid[0]) else 'not finite'}"
                     )

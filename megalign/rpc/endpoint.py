@@ -17,7 +17,7 @@ from megalign.run_context import RunContext
 CONNECT_TIMEOUT_SECONDS = 10
 KEEP_ALIVE_SECONDS = 2
 """How long an idle connection is reused. vLLM and SGLang close it after 5, which could hit a request on its way."""
-FIRST_PAUSE = 0.5
+FIRST_BACKOFF_SECONDS = 0.5
 MAX_BACKOFF_SECONDS = 30
 
 
@@ -118,7 +118,7 @@ class Endpoint:
                 if attempt == self.retries:
                     raise WorkerError(f"{error}, after {attempt} retries ({self.section}.retries)") from None
                 self.warn(f"{error}; trying again")
-                backoff = min(FIRST_PAUSE * 2**attempt, MAX_BACKOFF_SECONDS)
+                backoff = min(FIRST_BACKOFF_SECONDS * 2**attempt, MAX_BACKOFF_SECONDS)
                 if (cancelled or threading.Event()).wait(backoff):
                     raise
                 if not cancelled and (signal := signals.received()):

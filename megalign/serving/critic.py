@@ -188,8 +188,10 @@ class CriticWorker(EngineWorker):
         return {"values": concatenate_rows(self.on_all_ranks(self._values, samples), np.float32)}
 
     def _missing_images(self, places: list[ImagePlace]) -> list[str]:
-        """Return the digests of the images that the run has to send first. If there are any, drop those of earlier
-        steps."""
+        """Return the digests of the images that the run has to send first.
+
+        If any are missing, a new step has begun, so the images that this call does not name are dropped.
+        """
         named = {place.digest: self.images.get(place.digest) for place in places}
         if missing := [digest for digest, image in named.items() if image is None]:
             self.model.require_vision()

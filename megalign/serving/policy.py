@@ -37,9 +37,9 @@ from megalign.generation.transfer.http_buckets import WeightReceiver
 from megalign.platform import ranks
 from megalign.platform.device import on_one_cpu_thread
 from megalign.rpc.protocol import authorization
-from megalign.serving.answer_box import AnswerBox
 from megalign.serving.chat import serve_chat
 from megalign.serving.incoming_weights import BucketReceiver, IncomingWeights
+from megalign.serving.pending_answers import PendingAnswers
 from megalign.serving.requests import parse_json, required_inputs
 from megalign.serving.settings import WorkerSettings
 from megalign.serving.triton_proxy import triton_routes
@@ -87,7 +87,7 @@ class PolicyWorker(Worker):
         self._buckets = BucketReceiver()
         self._http_receiver: WeightReceiver | None = None
         self._http_tensors: dict[str, Tensor] = {}
-        self._answers = AnswerBox()
+        self._answers = PendingAnswers()
         self._queue, self._unanswered = RequestQueue(), set[Future[list[Completion]]]()
         self._queue_lock = threading.RLock()
 
@@ -282,7 +282,7 @@ class PolicyWorker(Worker):
         incoming.state, self.version = "complete", call.version
 
     def _switch_to_http_tensors(self, receiver: WeightReceiver) -> None:
-        """This runs on rank 0 only."""
+        """Make all the ranks load the weights that have arrived by HTTP. This runs on rank 0 only."""
         self._http_tensors = receiver.tensors
         self.on_all_ranks(self._share_http_tensors, receiver.version, list(receiver.tensors))
 

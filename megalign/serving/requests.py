@@ -75,7 +75,7 @@ def _open_image(content: str, max_tokens: int | None, max_pixels: int) -> Image:
 
 @dataclass(frozen=True)
 class RequestReader:
-    """Reads the tokens of requests, and checks them against a model's vocabulary size and context length."""
+    """A reader of requests, which checks their tokens against a model's vocabulary size and context length."""
 
     tokenizer: Any
     vocabulary: int

@@ -103,7 +103,7 @@ class Job:
         ).checked()
         data = load_data(run, checkpoint)
         _check_rewards_and_tools(run, checkpoint, data)
-        policy = replace(policy, checkpoint=_keeping_tower(run, checkpoint, data))
+        policy = replace(policy, checkpoint=_with_tower_kept(run, checkpoint, data))
         for role, other in others.items():
             _check_same_image_tokens(role, other, checkpoint, data)
         specs = {role: _extra_spec(role, extras[role], other, policy, weights) for role, other in others.items()}
@@ -198,7 +198,7 @@ def _starting_model(run: RunConfig) -> str:
 
 def _check_rewards_and_tools(run: RunConfig, policy: HfCheckpoint, data: RunData) -> None:
     if run.online:
-        # This raises if the model has none.
+        # This raises if the model has no stop token.
         policy.stop_tokens()
         check_rewards(run.rewards, (group_prompts([row])[0] for rows in data.named().values() for row in rows))
     elif isinstance(run.recipe, ToolSettings):
@@ -206,7 +206,7 @@ def _check_rewards_and_tools(run: RunConfig, policy: HfCheckpoint, data: RunData
             toolbox.schemas()
 
 
-def _keeping_tower(run: RunConfig, checkpoint: HfCheckpoint, data: RunData) -> HfCheckpoint:
+def _with_tower_kept(run: RunConfig, checkpoint: HfCheckpoint, data: RunData) -> HfCheckpoint:
     """Make a reward model that is given images keep its vision tower, and record the images' resolution."""
     head = checkpoint.reward_head
     if not head or not (data.has_images or checkpoint.keeps_vision or run.vision.train != "none"):

@@ -27,7 +27,7 @@ def describe_workload(
     run: RunConfig,
     policy: Architecture,
     on_gpu: bool,
-    ranks: int,
+    rank_count: int,
     tokens: int,
     extras: Mapping[str, Architecture],
     memory: float,
@@ -38,7 +38,7 @@ def describe_workload(
     `memory` is the bytes of one rank's device.
     """
     element_bytes = 4 if run.precision == "fp32" else 2
-    answers_per_rank = math.ceil(run.train.batch_size * run.rollout.samples / ranks)
+    answers_per_rank = math.ceil(run.train.batch_size * run.rollout.samples / rank_count)
     answers = min(run.rollout.batch_size, answers_per_rank)
     # An answer's cache has keys and values for each token, and one state, in fp32, for each recurrent layer.
     kv_cache = (
@@ -64,7 +64,7 @@ def describe_workload(
         server_bytes = SERVER_PROCESS_BYTES + (0 if sleeps else awake)
     elif run.online and run.rollout.colocated:
         # The ranks of a machine share one server, which never frees its memory.
-        server_bytes = (SERVER_PROCESS_BYTES + weights) / local_world_size(ranks) + kv_cache * element_bytes
+        server_bytes = (SERVER_PROCESS_BYTES + weights) / local_world_size(rank_count) + kv_cache * element_bytes
     trained, frozen = list[Workload](), list[Workload]()
     for role, extra in run.requirements.local_models.items():
         model = extras.get(role) or (policy.with_scalar_head() if extra.value_head else policy)

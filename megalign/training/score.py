@@ -29,7 +29,7 @@ from megalign.tools.toolbox import Toolbox
 from megalign.training.build import build_engines, build_recipe, build_tracer
 from megalign.training.job import Job
 
-BATCHES = 4
+BATCHES_PER_PASS = 4
 """The number of batches, of `train.batch_size` rows each, that are scored together."""
 PROGRESS_SECONDS = 30
 
@@ -78,7 +78,7 @@ def score(run: RunConfig) -> str:
 
 def score_rank(job: Job, partial: Path, output: Path) -> str:
     """Score the rows on this rank. Rank 0 appends to `partial`, and renames it to `output` at the end."""
-    data, size = job.data.train, BATCHES * job.run.train.batch_size
+    data, size = job.data.train, BATCHES_PER_PASS * job.run.train.batch_size
     written, correct, ranked = 0, 0.0, 0
     rows = data.rows()
 

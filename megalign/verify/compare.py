@@ -123,8 +123,8 @@ def compare(job: Job, groups: Sequence[Group], expected: Path) -> VerifyReport:
     gradients = list[Check]()
     groups = recipe.prepare(groups)
     for name, objective in recipe.objectives().items():
-        verdict = _compare_engine(job, name, engines[name], groups, objective.loss, objective.outputs, expected)
-        for collected, checks in [(step, verdict.step), (gradients, verdict.gradients)]:
+        report = _compare_engine(job, name, engines[name], groups, objective.loss, objective.outputs, expected)
+        for collected, checks in [(step, report.step), (gradients, report.gradients)]:
             collected += [replace(check, name=f"{name} {check.name}".strip()) for check in checks]
     return ranks.broadcast(VerifyReport(step, gradients))
 

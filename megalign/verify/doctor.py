@@ -54,7 +54,7 @@ def run_checks() -> list[DoctorCheck]:
 
 
 def _optional_kernels(folder: str) -> dict[str, dict[str, Any] | str]:
-    """For each optional kernel's key, give the engine's arguments that select it, or why it cannot run here."""
+    """Map each optional kernel's key to the engine's arguments that select it, or to why it cannot run here."""
     model, choices = HfCheckpoint.open(folder).architecture, dict[str, dict[str, Any] | str]()
     for kernel in ("flex", "flash"):
         arguments = {"kernels": Kernels(attention=kernel), "share_prefixes": kernel == "flex"}

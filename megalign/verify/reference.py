@@ -133,7 +133,7 @@ class _TransformersModel:
         return {name: gradient.contiguous().clone() for name, gradient in named.items()}
 
     def inputs(self, sample: Sample) -> dict[str, Any]:
-        """Return the model's arguments for a whole sequence, as a batch of one. It computes the positions itself."""
+        """Return the model's arguments for a whole sequence, as a batch of one. The model computes the positions."""
         inputs = {"input_ids": torch.tensor(sample.tokens).long()[None], "use_cache": False}
         if images := [span.image for span in sample.images]:
             inputs |= image_inputs(self.spec.checkpoint.image_processor, images, [sample.tokens])[0]

@@ -94,7 +94,11 @@ class Sender:
 
 @pytest.fixture(autouse=True)
 def short_waits(monkeypatch):
-    for module, name in [(ranks, "POLL_SECONDS"), (server_pool, "FIRST_PAUSE"), (endpoint, "FIRST_PAUSE")]:
+    for module, name in [
+        (ranks, "POLL_SECONDS"),
+        (server_pool, "FIRST_BACKOFF_SECONDS"),
+        (endpoint, "FIRST_BACKOFF_SECONDS"),
+    ]:
         monkeypatch.setattr(module, name, 0.005)
 
 

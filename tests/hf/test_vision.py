@@ -7,6 +7,8 @@ from transformers import AutoProcessor
 
 from megalign import Image, UserError
 from megalign.hf.checkpoint import HfCheckpoint
+from megalign.hf.files import config_files
+from megalign.hf.unused_tensors import carry_unused, find_unused, with_unused_listed
 from megalign.hf.vision import tower as tower_module
 from megalign.hf.vision.positions import three_axis_positions
 from megalign.hf.vision.tower import VisionTower
@@ -55,6 +57,14 @@ def test_the_cache_serves_the_largest_call_and_grows_no_further(tiny_vision):
 def test_an_image_gets_the_highest_resolution_within_its_limit(tiny_vision, family, limit, tokens):
     processor = HfCheckpoint.open(tiny_vision(family)).image_processor
     assert processor.layout(Image.open(picture(0, (64, 64)), max_tokens=limit)).tokens == tokens
+
+
+def test_an_export_that_has_to_drop_a_trained_tower_says_so(tiny_vision, capsys):
+    model = HfCheckpoint.open(tiny_vision("qwen3_vl")).with_weights()
+    files = with_unused_listed(config_files(model, torch.float32), find_unused(model))
+    weights, _ = carry_unused(model.vision_tensors(), files, unused=None)
+    assert not list(weights)
+    assert "without any training of the vision tower" in capsys.readouterr().out
 
 
 def test_a_limit_that_no_resolution_meets_is_refused(tiny_vision):

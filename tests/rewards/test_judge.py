@@ -70,7 +70,7 @@ def test_the_answer_stays_text_in_the_request_and_only_the_named_key_is_sent(mon
 
 
 def test_requests_overlap_up_to_the_limit_and_a_busy_server_is_asked_again(monkeypatch):
-    monkeypatch.setattr(endpoint, "FIRST_PAUSE", 0.001)
+    monkeypatch.setattr(endpoint, "FIRST_BACKOFF_SECONDS", 0.001)
     together, senders, refused = threading.Barrier(6, timeout=60), threading.Semaphore(6), set()
 
     def respond(body, _):
@@ -90,7 +90,7 @@ def test_requests_overlap_up_to_the_limit_and_a_busy_server_is_asked_again(monke
 
 @pytest.mark.parametrize(("status", "error"), [(200, UserError), (401, WorkerError), (503, WorkerError)])
 def test_no_message_holds_the_key_even_if_the_server_repeats_it(status, error, monkeypatch, capsys):
-    monkeypatch.setattr(endpoint, "FIRST_PAUSE", 0.001)
+    monkeypatch.setattr(endpoint, "FIRST_BACKOFF_SECONDS", 0.001)
     monkeypatch.setenv("JUDGE_KEY", f"{KEY}\n")
     with (
         stand_in(lambda _, headers: (status, headers["Authorization"])) as url,

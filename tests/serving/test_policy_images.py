@@ -12,7 +12,6 @@ import pytest
 
 from megalign import Image, ImageSpan, Sampling
 from megalign.generation.generator import Request
-from megalign.generation.servers import triton
 from megalign.generation.servers.protocol import NumberedRequest
 from megalign.hf.checkpoint import HfCheckpoint
 from megalign.rpc.endpoint import InputRefusedError
@@ -63,7 +62,7 @@ def test_answers_follow_the_tower_that_the_last_refit_has_brought(method, worker
         model.model.visual = load_vision(source).model.visual
         # With this limit, the requests need several calls.
         with (
-            mock.patch.object(triton, "CALL_IMAGE_BYTES", 4000),
+            mock.patch("megalign.rpc.protocol.REQUEST_IMAGE_BYTES", 4000),
             policy_client(worker.url, folder) as client,
             ThreadPoolExecutor(len(requests)) as threads,
         ):

@@ -135,7 +135,7 @@ def lose_replies(run):
             raise ServerUnavailableError("the reply is lost")
         return reply
 
-    with mock.patch.object(remote_critic, "call", call), mock.patch("megalign.rpc.endpoint.FIRST_PAUSE", 0):
+    with mock.patch.object(remote_critic, "call", call), mock.patch("megalign.rpc.endpoint.FIRST_BACKOFF_SECONDS", 0):
         return said(run)
 
 

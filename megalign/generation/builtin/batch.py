@@ -200,7 +200,7 @@ def _row_keys(spans: Sequence[Span], shared: list[int], ends: Integers, start: i
         span, end = spans[index], int(ends[index])
         first, last = max(start, end - len(span.tokens)), min(stop, end)
         position, visible = len(span.path) - (end - first), len(span.path) - (end - last)
-        path = span.path[: span.images.last_visible(visible - 1) + 1 if span.images else visible]
+        path = span.path[: span.last_visible(visible - 1) + 1]
         parts.append((path, min(shared[index], len(path)) if parts else 0, position, first - start, last - start))
     keys = np.empty((5, sum(len(path) - common for path, common, _, _, _ in parts)), np.int64)
     slots, positions, first_columns, stop_columns, nearest = keys

@@ -21,7 +21,7 @@ type AnswerKey = tuple[int, int]
 
 
 class PrefixRouter:
-    """Remembers which ranks have computed which prefixes, as hashes of whole blocks of `Request.cache_keys`.
+    """A record of which ranks have computed which prefixes, as hashes of whole blocks of `Request.cache_keys`.
 
     It only guides the choice of a rank, so an entry that is out of date costs time and nothing else.
     """

@@ -42,9 +42,9 @@ class AnswerRequest:
 class _RunningAnswer:
     """A prompt and the tokens that have been sampled after it."""
 
-    def __init__(self, wanted: AnswerRequest, images: PromptImages | None) -> None:
-        request = wanted.request
-        self.wanted, self.sampling = wanted, request.sampling
+    def __init__(self, answer_request: AnswerRequest, images: PromptImages | None) -> None:
+        request = answer_request.request
+        self.answer_request, self.sampling = answer_request, request.sampling
         self.tokens, self.prompt_length = list(request.prompt), len(request.prompt)
         self.images, self.keys = images, request.cache_keys()
         """`keys` has each token's key in the prefix cache."""
@@ -53,7 +53,7 @@ class _RunningAnswer:
         self.earlier_experts: NDArray[np.int16] | None = None
         """The experts of the tokens that were computed before the latest refit."""
         # Add 1 because NumPy ignores trailing zeros in a seed.
-        self.random = np.random.default_rng([*request.seed, wanted.sample + 1])
+        self.random = np.random.default_rng([*request.seed, answer_request.sample + 1])
         self.slots = np.empty(self.prompt_length + self.sampling.max_new_tokens, np.int64)
         self.restart()
 
@@ -79,15 +79,15 @@ class _RunningAnswer:
     def finish(self) -> Literal["stop", "length"] | None:
         """Return why the answer ends with its latest token, or None if it continues."""
         length, strings = len(self.logprobs), self.sampling.stop
-        if any(len(stop) <= length and self.tokens[-len(stop) :] == stop for stop in self.wanted.stops):
+        if any(len(stop) <= length and self.tokens[-len(stop) :] == stop for stop in self.answer_request.stops):
             return "stop"
-        if strings and has_stop_string(self.tokens[-length:], strings, self.wanted.tokenizer):
+        if strings and has_stop_string(self.tokens[-length:], strings, self.answer_request.tokenizer):
             return "stop"
         return "length" if length == self.sampling.max_new_tokens else None
 
 
 class Scheduler:
-    """Decides what each forward pass computes.
+    """The scheduler of continuous batching, which decides what each forward pass computes.
 
     Every answer is a sequence of its own, which takes from the prefix cache whatever another has computed or is
     computing. That one rule shares a prompt among its answers, a system prompt among prompts, and a chat among turns.
@@ -171,14 +171,14 @@ class Scheduler:
     def _admit_waiting_answers(self) -> None:
         vision, has_new_images = self.runner.vision, False
         for key in list(islice(self._waiting, self._batch_size - len(self._running))):
-            wanted, images = self._waiting.pop(key), None
-            if spans := wanted.request.images:
+            answer_request, images = self._waiting.pop(key), None
+            if spans := answer_request.request.images:
                 assert vision
-                images, has_new_images = PromptImages(wanted.request.prompt, spans, vision.checkpoint), True
-            self._running[key] = _RunningAnswer(wanted, images)
+                images, has_new_images = PromptImages(answer_request.request.prompt, spans, vision.checkpoint), True
+            self._running[key] = _RunningAnswer(answer_request, images)
         if vision and has_new_images:
             # An image may be needed by several passes: it may span two chunks, or follow different text in two prompts.
-            running = (answer.wanted.request for answer in self._running.values())
+            running = (answer.answer_request.request for answer in self._running.values())
             vision.tower.reserve(len({span.image for request in running for span in request.images}))
 
     def _plan(self, answers: list[_RunningAnswer]) -> list[tuple[Span, list[_RunningAnswer]]]:

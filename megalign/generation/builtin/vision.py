@@ -18,7 +18,7 @@ from megalign.hf.families import is_vision
 from megalign.hf.vision.tower import VisionTower
 from megalign.platform.device import on_device
 
-type PassFeatures = tuple[Tensor, Tensor]
+type TokenFeatures = tuple[Tensor, Tensor]
 """The indices of a pass's image tokens in its flat rows, [tokens], and their features, [tokens, levels, hidden]."""
 
 
@@ -69,7 +69,7 @@ class GeneratorVision:
                     self._load_tensor(name, tensor)
             self._replaced = received
 
-    def features(self, spans: Sequence[Span]) -> PassFeatures | None:
+    def features(self, spans: Sequence[Span]) -> TokenFeatures | None:
         """Return the features of the image tokens that a pass computes, or None if it computes none."""
         images, rows, indices, offset = [], [], [], 0
         for span in spans:
@@ -87,7 +87,7 @@ class GeneratorVision:
         return on_device(np.concatenate(indices)), torch.cat([f[own] for f, own in zip(features, rows, strict=True)])
 
     @contextmanager
-    def inserting(self, model: Any, batch: ForwardBatch, features: PassFeatures) -> Iterator[None]:
+    def inserting(self, model: Any, batch: ForwardBatch, features: TokenFeatures) -> Iterator[None]:
         """Make `model`, which is the language model alone, compute as the whole vision-language model does."""
         indices, levels = features[0], features[1].unbind(1)
         with ExitStack() as hooks:

@@ -171,7 +171,7 @@ class TokenProxy(ThreadingHTTPServer):
         super().__init__(address, _ProxyHandler)
 
     def service_actions(self) -> None:
-        """`serve_forever` calls this at least twice a second."""
+        """Kill a server that has stopped listening. `serve_forever` calls this at least twice a second."""
         with self.supervisor.changing:
             if (server := self.supervisor.server) and server.is_ready:
                 server.kill_unless_listening()

@@ -130,7 +130,7 @@ class NumberedRequest(Settings):
 
 
 class SubmitCall(Settings):
-    """Requests that join the worker's batch. The reply does not wait for their answers."""
+    """A call that adds requests to the worker's batch. The reply does not wait for their answers."""
 
     call: Literal["submit"] = "submit"
     client: str = Field(max_length=64)

@@ -109,7 +109,7 @@ class Sglang(InferenceServer):
         return [self._answer(each["meta_info"], prompt, sampling.router_replay) for each in replies]
 
     def sleep(self, keep_weights: bool) -> None:
-        """Whether the weights are kept depends on the flag `--enable-weights-cpu-backup`."""
+        """Free the server's GPU memory. Its flag `--enable-weights-cpu-backup` decides whether it keeps its weights."""
         # SGLang frees nothing while it has requests, which a cancelled episode may have left behind.
         self.endpoint.request("POST", "/pause_generation", json={"mode": "abort"})
         self.endpoint.request("POST", "/release_memory_occupation", json={})

@@ -22,11 +22,9 @@ from megalign.generation.servers.protocol import (
 from megalign.generation.settings import Sampling
 from megalign.platform.thread_pool import DaemonThreadPool
 from megalign.rpc.endpoint import Endpoint, InputRefusedError, ServerUnavailableError
+from megalign.rpc.protocol import in_requests
 from megalign.rpc.triton_client import WorkerRequirements, call, encode_messages, infer
 from megalign.settings import narrow_to
-
-CALL_IMAGE_BYTES = 2**24
-"""Requests are sent together until their images take this many bytes, which keeps a call within Triton's limit."""
 
 
 class TritonPolicy(GenerationServer):
@@ -73,23 +71,13 @@ class TritonPolicy(GenerationServer):
         super().close()
 
     def _submit_unsent(self) -> None:
-        while requests := self._take_unsent():
+        unsent = [self._unsent.popleft() for _ in range(len(self._unsent))]
+        for requests in in_requests(unsent, lambda request: sum(len(image.content) for image in request.images)):
             numbers = [request.number for request in requests]
             with self._failing(numbers):
                 call(self.endpoint, SubmitCall(client=self._name, requests=requests))
                 self._accepted.update(numbers)
                 self._collector.submit(self._collect)
-
-    def _take_unsent(self) -> list[NumberedRequest]:
-        """Remove and return the requests of one call."""
-        requests: list[NumberedRequest] = []
-        size = 0
-        while self._unsent:
-            size += sum(len(image.content) for image in self._unsent[0].images)
-            if requests and size > CALL_IMAGE_BYTES:
-                break
-            requests.append(self._unsent.popleft())
-        return requests
 
     def _collect(self) -> None:
         while waiting := [number for number in self._accepted.copy() if self._is_waiting(number)]:

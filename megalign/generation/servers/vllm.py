@@ -90,7 +90,7 @@ class Vllm(InferenceServer):
     def _sample_with_images(
         self, prompt: list[int], images: Sequence[ImageSpan], parameters: dict[str, Any], router_replay: bool
     ) -> list[Completion]:
-        """Use the only route that takes token ids together with images. Development mode turns it on."""
+        """Sample through the only route that takes token ids with images, which vLLM's development mode turns on."""
         body = {
             "token_ids": with_placeholders(prompt, images, self.requirements.model.image_processor, self.tokenizer),
             "content_parts": [{"type": "image_url", "url": url} for url in data_urls(images)],

@@ -135,7 +135,7 @@ class RefitAttempt:
             self.targets.pop(index, None)
 
     def share_failures(self) -> None:
-        """Tell each other about failures. All ranks call this together."""
+        """Give every rank the failures that any rank has noted. All ranks call this together."""
         for failures in ranks.gather_on_host(self.failures):
             self.fail(failures)
 

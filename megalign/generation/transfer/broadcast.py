@@ -20,13 +20,14 @@ from megalign.platform import ranks
 from megalign.platform.device import on_one_cpu_thread
 from megalign.rpc.endpoint import ServerUnavailableError
 
-BLAME_SECONDS = 3.0
+FAILURE_REPLY_SECONDS = 3.0
 """How long to wait, after a broadcast has failed, for a server's reply that shows whose fault it was."""
 
 
 class BroadcastTransport(Transport):
-    """The stages take turns, each with a group of its own that lasts from one refit to the next.
+    """The transfer method `broadcast`.
 
+    The pipeline stages take turns, each with a process group of its own that lasts from one refit to the next.
     They cannot send at once: two servers that took two stages' buckets in different orders would wait for each other.
     """
 
@@ -117,7 +118,7 @@ class BroadcastTransport(Transport):
             for (index, target), first_rank in zip(attempt.targets.items(), first_ranks, strict=True)
         }
         # SGLang may put off NCCL's connection until the first bucket, so only the calls are waited for.
-        self._finish(attempt, calls, seconds=TIMEOUT_SECONDS + BLAME_SECONDS)
+        self._finish(attempt, calls, seconds=TIMEOUT_SECONDS + FAILURE_REPLY_SECONDS)
 
     def _start_bucket(self, attempt: RefitAttempt, bucket: Bucket) -> Callable[[], None] | None:
         if not (group := self._group):
@@ -134,11 +135,14 @@ class BroadcastTransport(Transport):
     def _finish(
         self, attempt: RefitAttempt, calls: Mapping[int, Future[None]], *own: Future[None], seconds: float = math.inf
     ) -> None:
-        """Wait for the servers' calls, and this rank's side of them. After a failure, blame the first to report one."""
+        """Wait for the servers' calls, and for this rank's side of them.
+
+        A failed broadcast fails for all its members, so it is counted against the first server to report an error.
+        """
         wait_alone([*calls.values(), *own], until_failure=True, seconds=seconds)
         if all(each.done() and not each.exception() for each in (*calls.values(), *own)):
             return
-        done, hanging = wait(calls.values(), BLAME_SECONDS, FIRST_EXCEPTION)
+        done, hanging = wait(calls.values(), FAILURE_REPLY_SECONDS, FIRST_EXCEPTION)
         errors = {index: error for index, each in calls.items() if each in done and (error := each.exception())}
         own_error = next((each.exception() for each in own if each.done()), None) or TimeoutError("no answer")
         self._fail(attempt, errors or {index: own_error for index, each in calls.items() if each in (hanging or done)})

@@ -24,7 +24,10 @@ BUCKET_BYTES = 2**24
 
 
 class HttpTransport(Transport):
-    """Rank 0 sends everything. It is slow, but needs no connection other than that to the worker's URL."""
+    """The transfer method `http`, in which rank 0 sends all the weights.
+
+    It is slow, but needs no connection other than that to the worker's URL.
+    """
 
     def send(self, attempt: RefitAttempt) -> None:
         in_flight = InFlight()
@@ -96,7 +99,7 @@ class WeightReceiver:
     def __init__(
         self, version: int, shapes: Mapping[str, tuple[int, ...]], optional: Mapping[str, tuple[int, ...]]
     ) -> None:
-        """The tensors of `shapes` must all arrive. Those of `optional`, which are a vision tower's, may."""
+        """Expect all the tensors of `shapes`, and accept any of `optional`, which are a vision tower's."""
         self.version, self.required, self.shapes = version, shapes, {**shapes, **optional}
         self.next_bucket = 0
         self.tensors: dict[str, Tensor] = {}

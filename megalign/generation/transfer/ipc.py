@@ -19,8 +19,9 @@ from megalign.platform.device import CUDA
 
 
 class IpcTransport(Transport):
-    """Every rank gathers each bucket on its GPU, and the server's process on that GPU copies it from there.
+    """The transfer method `ipc`.
 
+    Every rank gathers each bucket on its GPU, and the server's process on that GPU copies it from there.
     Server `i` with `n` ranks must be on the GPUs of the run's ranks `i * n` to `i * n + n - 1`, in that order.
     """
 

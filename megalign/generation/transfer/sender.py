@@ -34,7 +34,7 @@ TARGETS: dict[str, type[RefitTarget]] = {"triton": TritonTarget, "vllm": VllmTar
 
 
 class WeightSender:
-    """Refits a run's servers. Every rank has one, with its own endpoints, and all make the same calls."""
+    """The sender of a run's refits. Every rank has one, with its own endpoints, and all make the same calls."""
 
     def __init__(
         self,

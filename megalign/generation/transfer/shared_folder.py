@@ -30,7 +30,11 @@ from megalign.platform import ranks
 
 
 class FolderTransport(Transport):
-    """All the stages' first ranks write at once, a file for each bucket. The servers pause only to load them."""
+    """The transfer method `folder`.
+
+    The first ranks of all the pipeline stages write at once, one file for each bucket. The servers pause only to load
+    those files.
+    """
 
     def __init__(self, path: Path, model: HfCheckpoint, dtype: torch.dtype) -> None:
         self._path, self._model, self._dtype = path, model, dtype

@@ -70,7 +70,7 @@ class RefitTarget(ABC):
 
     @abstractmethod
     def profile(self) -> ServerProfile:
-        """Ask the server."""
+        """Ask the server which weights it has, and how it can take new ones."""
 
     @abstractmethod
     def pause(self, version: int) -> None:

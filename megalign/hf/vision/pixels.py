@@ -20,6 +20,8 @@ type Pixels = dict[str, Tensor]
 
 
 class PixelLoader:
+    """The threads that turn images into the vision tower's inputs, with the results that wait for their step."""
+
     def __init__(self, processor: ImageProcessor) -> None:
         self.processor, self.threads = processor, DaemonThreadPool(THREADS)
         weakref.finalize(self, self.threads.close)

@@ -159,8 +159,10 @@ class TiledKernel:
 
 
 def _by_group(tensor: Tensor, groups: int) -> Tensor:
-    """Convert [tokens, heads, head_dim] to fp32 [groups, tokens * heads per group, head_dim], for one matmul a
-    group."""
+    """Convert [tokens, heads, head_dim] to fp32 [groups, tokens * heads per group, head_dim].
+
+    Each group of heads then needs only one matrix multiplication.
+    """
     return tensor.unflatten(1, (groups, -1)).transpose(0, 1).flatten(1, 2).float().contiguous()
 
 

@@ -59,7 +59,10 @@ class SegmentIndices:
 
 
 class Kernel(Protocol):
-    """The attention of one segment, whose queries are the last tokens among its keys but for `scoring.ahead`."""
+    """The attention of one segment.
+
+    Its queries are the last tokens among its keys. With bidirectional attention, `scoring.ahead` more keys follow them.
+    """
 
     def forward(self, scoring: ScoreParams, *inputs: Tensor) -> tuple[Tensor, ...]:
         """Take q, k, v and optionally sinks. Return the output, then any other tensors that `backward` needs."""

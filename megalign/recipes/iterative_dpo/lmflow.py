@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from megalign.data.location import SURROGATE
 from megalign.errors import UserError, error_reason
-from megalign.rewards.scoring import LARGEST
+from megalign.rewards.scoring import MAX_SCORE_MAGNITUDE
 
 type Digests = tuple[str, ...]
 """The hashes of a prompt's images."""
@@ -19,7 +19,7 @@ class _Fields(BaseModel):
 
 
 class ScoredOutput(_Fields):
-    score: float = Field(gt=-LARGEST, lt=LARGEST)
+    score: float = Field(gt=-MAX_SCORE_MAGNITUDE, lt=MAX_SCORE_MAGNITUDE)
     text: str
 
 

@@ -88,7 +88,7 @@ class Stages:
         sampled = self._sampled_answers()
 
         def parse(prompt: Prompt, text: str) -> Response:
-            """Prefer the sampled ids, which still have the special tokens that mark the reasoning."""
+            """Parse an answer, if possible from its sampled ids, whose special tokens mark the reasoning."""
             if generated := sampled.get((prompt, text)):
                 tokens = generated.tokens[: -1 if generated.finish == "stop" else None]
                 return self.sampler.parser.parse_tokens(prompt.tokens.tolist(), tokens)
@@ -153,6 +153,7 @@ class Stages:
         """Return whether a result exists. One that megalign made from other inputs is first moved aside."""
 
         def check(result: Path) -> bool:
+            # `origin` lacks its last part, the fingerprint of the weights, if the previous round's model is missing.
             if not (_stored_origin(result) or origin).startswith(origin):
                 aside = result.parent.rename(unused_path(result.parent.with_name(f"{result.parent.name}_earlier")))
                 self.sampler.context.print(

@@ -61,7 +61,8 @@ class RemoteCritic:
 
     def restore(self, save: RemoteSave | None) -> None:
         self.saved = save.name if save else None
-        # A run deletes only its own saves: not those of a folder that it is a copy of, or that was once in its place.
+        # A run prunes only the saves of its own owner. So it takes over a save's owner only if this very run has made
+        # the save, and not if its folder is a copy of another run's, or has replaced one.
         if save and save.owner and save.owner.startswith(self.run_id):
             self.owner = save.owner
         self.updates = self.saved_updates = self._on_rank_0(self._begin_session)

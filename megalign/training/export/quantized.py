@@ -35,6 +35,7 @@ from megalign.hf.architecture import is_expert
 from megalign.hf.checkpoint import CONFIG, HfCheckpoint
 from megalign.hf.files import config_files, update_json
 from megalign.hf.heads import classifier_class
+from megalign.hf.settings import RewardHead
 from megalign.platform.device import gpu_count
 from megalign.platform.patches import modelopt
 
@@ -72,9 +73,7 @@ def check_quantizable(model: HfCheckpoint, format: QuantizationFormat) -> None:
     check_blocks(model.architecture, format, tp=1)
     if model.is_multimodal or model.quantization:
         raise UserError(f"--quantize {format} is not implemented for a model that is multimodal or already quantised")
-    if model.reward_head and (
-        model.reward_head != type(model.reward_head)() or not classifier_class(model.config.model_type)
-    ):
+    if model.reward_head and (model.reward_head != RewardHead() or not classifier_class(model.config.model_type)):
         raise UserError("--quantize needs a model that transformers can run alone, which this reward model is not")
 
 
@@ -120,14 +119,14 @@ def _share_scales(model: Any, stored: InputRanges | None) -> None:
     """Set the scales as in training: weights that a server fuses share one, and inputs keep their stored ranges."""
     fused = defaultdict(list)
     for name, module in model.named_modules():
-        if not (site := input_range_key(name)) or not getattr(module, "is_enabled", False):
+        if not (key := input_range_key(name)) or not getattr(module, "is_enabled", False):
             continue
         if stored and name.endswith("input_quantizer"):
-            if site not in stored.inputs:
-                raise UserError(f"{RANGES_FILE} has no range for {site}: it belongs to another model")
-            module.amax = torch.tensor(stored.inputs[site], device=model.device)
+            if key not in stored.inputs:
+                raise UserError(f"{RANGES_FILE} has no range for {key}: it belongs to another model")
+            module.amax = torch.tensor(stored.inputs[key], device=model.device)
         elif name.endswith("weight_quantizer") and module.axis is None and not is_expert(name):
-            fused[site].append(module)
+            fused[key].append(module)
     for quantizers in fused.values():
         largest = max(quantizer.amax for quantizer in quantizers).clone()
         for quantizer in quantizers:

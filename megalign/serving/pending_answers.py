@@ -24,9 +24,11 @@ class _Client:
     last_call: float = field(default_factory=time.monotonic)
 
 
-class AnswerBox:
-    """Triton runs a model's calls one at a time, so a call that waited for its answers would keep the others out of
-    the batch. A client therefore submits requests in one call, and collects their outcomes in others.
+class PendingAnswers:
+    """The requests that clients have submitted, and whose outcomes they have not collected yet.
+
+    Triton runs a model's calls one at a time, so a call that waited for its answers would keep the others out of the
+    batch. A client therefore submits requests in one call, and collects their outcomes in others.
     """
 
     def __init__(self) -> None:
