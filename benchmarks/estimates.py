@@ -52,8 +52,9 @@ def _trace(step):
     from megalign import Engine, Loss, Moe, Optim, Parallel
     from megalign.bridge.model_spec import ModelSpec
     from megalign.bridge.settings import Kernels
-    from megalign.engine.cost import CostEstimate, Workload
+    from megalign.engine.cost import CostEstimate
     from megalign.engine.loss import Teacher
+    from megalign.engine.workload import Workload
     from megalign.hf.checkpoint import HfCheckpoint
 
     parallel, account = Parallel(**step.layout).for_world_size(step.gpus), meta_gpu.account

@@ -1,24 +1,18 @@
 """Estimate from a model's shapes what a layout costs each rank: memory, communication and the pipeline bubble."""
 
-import math
-from collections import Counter
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 
-from megalign.bridge.adapters import Adapters, all_shapes, is_trainable
+from megalign.bridge.adapters import is_trainable
 from megalign.bridge.layout import padded_vocabulary, stage_layers
 from megalign.bridge.settings import Parallel
+from megalign.engine.workload import Workload
 from megalign.hf.architecture import (
     EMBEDDING,
     LM_HEAD,
-    Architecture,
     AttentionConfig,
     LayerConfig,
-    is_expert,
-    is_frozen,
-    layer_index,
 )
-from megalign.hf.vision.architecture import TrainedPart, VisionArchitecture
 from megalign.hf.vision.tower import GPU_TRAINING_BATCH_BYTES
 from megalign.platform.device import GPU_HEAD_COLUMNS, HOST_CHUNK_ELEMENTS
 
@@ -26,111 +20,6 @@ MANY_MICROBATCHES = 1024
 """A number of microbatches that fills any pipeline."""
 PROCESS_BYTES = 4 * 2**30
 """An allowance for a rank's libraries and its CUDA context in host memory."""
-
-
-@dataclass(frozen=True)
-class TowerWorkload:
-    """A vision tower, of which every rank holds a whole copy, and the images that it is given."""
-
-    architecture: VisionArchitecture
-    train: TrainedPart = "none"
-    largest_image: int = 0
-    """The image tokens of the largest image."""
-    step_tokens: float | None = None
-    """The image tokens of all the distinct images in one step, if they are known."""
-    others: tuple[VisionArchitecture, ...] = ()
-    """The further frozen towers on each rank, such as a teacher's. They are never offloaded."""
-
-    @cached_property
-    def parameters(self) -> int:
-        return sum(map(math.prod, self.architecture.shapes.values()))
-
-    @cached_property
-    def held_parameters(self) -> int:
-        """The parameters of this tower and of the `others`."""
-        return self.parameters + sum(math.prod(shape) for other in self.others for shape in other.shapes.values())
-
-    @cached_property
-    def trained_parameters(self) -> int:
-        return sum(map(math.prod, self.architecture.trained_shapes(self.train).values()))
-
-    @cached_property
-    def largest_trained(self) -> int:
-        """The size of the largest tensor that learns."""
-        return max(map(math.prod, self.architecture.trained_shapes(self.train).values()), default=0)
-
-    @property
-    def layer_elements(self) -> int:
-        """The activations of one of the encoder's layers, for each patch."""
-        encoder = self.architecture.config.vision_config
-        # RoPE makes copies of the queries and the keys.
-        copies = 10 if self.architecture.family.default_rope_sections else 8
-        return int(copies * encoder.hidden_size + 2 * encoder.intermediate_size)
-
-    @property
-    def pixel_elements(self) -> int:
-        """The size of one patch of the tower's input."""
-        encoder = self.architecture.config.vision_config
-        return int(3 * encoder.patch_size**2 * getattr(encoder, "temporal_patch_size", 1))
-
-    @property
-    def saved_elements(self) -> int:
-        """The activations that the tower saves for its backward pass, for each patch."""
-        encoder = self.architecture.config.vision_config
-        projector = 3 * int(encoder.hidden_size) * self.architecture.levels
-        layers = getattr(encoder, "depth", None) or encoder.num_hidden_layers
-        everything = projector + layers * self.layer_elements + self.pixel_elements
-        return {"none": 0, "projector": projector, "all": int(everything)}[self.train]
-
-
-@dataclass(frozen=True)
-class Workload:
-    """The models that a run holds on its ranks, whatever their layout."""
-
-    model: Architecture
-    adapters: Adapters | None
-    element_bytes: int
-    """The bytes in one element of a weight or an activation."""
-    reference: bool
-    """Whether the frozen reference weights are loaded onto the device for a forward pass."""
-    on_gpu: bool
-    generator_bytes: float = 0
-    """The bytes that a generator on this rank's device holds while it generates. No activations exist at that time."""
-    server_bytes: float = 0
-    """The further bytes that a colocated server holds at all times."""
-    other_trained: tuple["Workload", ...] = ()
-    """Other models that are trained in turn with this one, such as a critic."""
-    teachers: tuple["Workload", ...] = ()
-    """Frozen models whose hidden states are kept for this model's loss."""
-    tower: TowerWorkload | None = None
-    """The vision tower, unless the run never loads one."""
-    count_cache: dict[object, tuple[float, float]] = field(default_factory=dict, init=False, compare=False, repr=False)
-    """A cache of the parameter counts under each layout, which a search over layouts asks for many times."""
-
-    @cached_property
-    def layer_kinds(self) -> tuple[list[LayerConfig], list[int]]:
-        """The model's distinct layers, and the index among them of each layer."""
-        kinds = list(dict.fromkeys(self.model.layers))
-        return kinds, list(map(kinds.index, self.model.layers))
-
-    @cached_property
-    def parameter_counts(self) -> dict[object, Counter[tuple[str, bool]]]:
-        """The parameter counts of each layer, the embedding and the head, by (kind of sharding, is trainable)."""
-        parameter_counts: dict[object, Counter[tuple[str, bool]]] = {}
-        for name, shape in all_shapes(self.model, self.adapters).items():
-            trained = is_trainable(name, self.adapters)
-            is_replicated = "_proj" not in name or "_a_proj" in name or name.endswith("o_proj.bias") or is_frozen(name)
-            if is_expert(name):
-                kind = "expert"
-            elif name in (EMBEDDING, LM_HEAD):
-                kind = "vocabulary"
-            else:
-                kind = "replicated" if is_replicated else "split"
-            module: object = layer_index(name)
-            if module is None:
-                module = EMBEDDING if name == EMBEDDING else LM_HEAD
-            parameter_counts.setdefault(module, Counter())[kind, trained] += math.prod(shape)
-        return parameter_counts
 
 
 @dataclass(frozen=True)
@@ -292,7 +181,7 @@ class CostEstimate:
 
     def optimizer_bytes(self, rank: int) -> float:
         """Return the bytes of Adam's two moments, and of the master weights unless the model is in fp32."""
-        return (8 if self.work.element_bytes == 4 else 12) * self.sharded_elements(rank, trainable_only=True)
+        return self.work.optimizer_element_bytes * self.sharded_elements(rank, trainable_only=True)
 
     def _estimates(self, others: tuple[Workload, ...]) -> list["CostEstimate"]:
         """Return the estimates of other models that run in the same layout."""
@@ -340,7 +229,7 @@ class CostEstimate:
         """Return what the vision towers hold between passes. On a CPU, that includes the cache of features."""
         work, trained = self.work, self._trained_in_tower
         weights = work.element_bytes * work.tower.held_parameters if work.tower else 0
-        optimizer = (8 if work.element_bytes == 4 else 12) * trained / self._replicas
+        optimizer = work.optimizer_element_bytes * trained / self._replicas
         cache = 0 if work.on_gpu else work.element_bytes * self._feature_elements
         return Memory(weights, 4 * trained, 0 if self.offload and work.on_gpu else optimizer, cache)
 
@@ -376,10 +265,8 @@ class CostEstimate:
             else 0
         )
         for other in self._estimates(work.other_trained):
-            sharded = work.element_bytes * other.sharded_elements(rank, trainable_only=False) + other.optimizer_bytes(
-                rank
-            )
-            total += sharded if work.on_gpu else other.resident_state(rank).total
+            weights = work.element_bytes * other.sharded_elements(rank, trainable_only=False)
+            total += weights + other.optimizer_bytes(rank) if work.on_gpu else other.resident_state(rank).total
         for teacher in self._estimates(work.teachers):
             total += (
                 work.element_bytes * teacher.sharded_elements(rank, trainable_only=False)

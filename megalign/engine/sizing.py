@@ -6,8 +6,9 @@ from functools import partial
 from typing import NamedTuple
 
 from megalign.bridge.model_spec import ModelSpec
-from megalign.engine.cost import CostEstimate, TowerWorkload, Workload
+from megalign.engine.cost import CostEstimate
 from megalign.engine.settings import INFERENCE_TOKENS, Optim, Tokens
+from megalign.engine.workload import TowerWorkload, Workload
 from megalign.platform import ranks
 from megalign.platform.device import dtype_of, has_device_memory
 

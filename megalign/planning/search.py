@@ -8,9 +8,10 @@ from itertools import product
 from megalign.bridge.layout import check_blocks, check_layout, divisors, tp_sizes
 from megalign.bridge.settings import Parallel
 from megalign.config.run import RunConfig
-from megalign.engine.cost import PROCESS_BYTES, CostEstimate, TowerWorkload, Workload
+from megalign.engine.cost import PROCESS_BYTES, CostEstimate
 from megalign.engine.packing import round_up_for_interleaving
 from megalign.engine.sizing import USABLE, choose_size
+from megalign.engine.workload import TowerWorkload, Workload
 from megalign.errors import UserError
 from megalign.hf.architecture import Architecture
 from megalign.training.memory import GIB, describe_workload

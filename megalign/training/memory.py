@@ -7,9 +7,10 @@ from dataclasses import replace
 from megalign.bridge.adapters import Adapters
 from megalign.config.run import RunConfig
 from megalign.data.sample import flatten_groups
-from megalign.engine.cost import CostEstimate, TowerWorkload, Workload
+from megalign.engine.cost import CostEstimate
 from megalign.engine.sizing import MicrobatchSize, choose_size
 from megalign.engine.tree import computed_spans
+from megalign.engine.workload import TowerWorkload, Workload
 from megalign.hf.architecture import Architecture
 from megalign.hf.checkpoint import HfCheckpoint
 from megalign.platform import ranks

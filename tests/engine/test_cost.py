@@ -10,7 +10,8 @@ from torch.utils._pytree import tree_leaves
 
 from megalign import Image, Lora, Loss, Parallel, Sample, Vision
 from megalign.bridge.adapters import Adapters
-from megalign.engine.cost import CostEstimate, TowerWorkload, Workload
+from megalign.engine.cost import CostEstimate
+from megalign.engine.workload import TowerWorkload, Workload
 from megalign.hf.checkpoint import HfCheckpoint
 from megalign.platform.device import CUDA
 from tests import vision

@@ -10,7 +10,8 @@ from benchmarks.shapes import MODELS
 from megalign import Parallel
 from megalign.cli.plan import plan
 from megalign.config.loading import load_run
-from megalign.engine.cost import CostEstimate, Workload
+from megalign.engine.cost import CostEstimate
+from megalign.engine.workload import Workload
 from megalign.errors import UserError
 from megalign.hf.read_architecture import read_architecture
 from megalign.planning.search import Cluster, LayoutSearch

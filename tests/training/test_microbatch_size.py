@@ -14,9 +14,10 @@ from transformers import AutoConfig
 from benchmarks.shapes import MODELS
 from megalign import Loss, Parallel, Sample, UserError
 from megalign.config.loading import load_run
-from megalign.engine.cost import CostEstimate, Workload
+from megalign.engine.cost import CostEstimate
 from megalign.engine.packing import Packer
 from megalign.engine.sizing import choose_size
+from megalign.engine.workload import Workload
 from megalign.hf.read_architecture import read_architecture
 from tests.ranks import engine_for, on_ranks
 from tests.runs import results_of, said
