@@ -58,3 +58,20 @@ def test_a_step_through_onednn_has_the_gradients_of_transformers(tiny):
     expected = reference.train(tiny("qwen3"), "sft", random_steps("sft")[:1])["gradients"]
     assert calls > 50
     assert max(reference.distance(gradients[name], expected[name]) for name in expected) < 1e-5
+
+
+def linear_layers_with_a_bias():
+    matmul.MIN_MULTIPLICATIONS = 1
+    inputs, weight, bias = torch.randn(2, 35, 9), torch.randn(11, 9), torch.randn(11)
+    product = inputs.double() @ weight.double().T
+    with mock.patch.object(matmul, "_linear", wraps=matmul._linear) as linear, matmul.through_onednn():
+        plain = torch.nn.functional.linear(inputs, weight, bias)
+        scaled = torch.addmm(bias, inputs[0], weight.T, beta=2, alpha=3)
+    errors = plain - (product + bias), scaled - (3 * product[0] + 2 * bias)
+    return max(float(each.abs().max()) for each in errors), linear.call_count
+
+
+def test_a_linear_layer_with_a_bias_goes_through_onednn_and_a_scaled_sum_does_not():
+    ((worst, calls),) = on_ranks({}, linear_layers_with_a_bias)
+    assert worst < 1e-4
+    assert calls == 1

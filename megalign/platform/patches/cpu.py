@@ -96,7 +96,12 @@ def _swiglu(gate_and_up: Tensor) -> Tensor:
 def _swiglu_back(grad: Tensor, gate_and_up: Tensor) -> Tensor:
     """Return the gradient of `gate_and_up` ([..., 2 * width]), given that of the output ([..., width])."""
     gate, up = gate_and_up.chunk(2, -1)
-    return torch.cat([torch.ops.aten.silu_backward(grad * up, gate), F.silu(gate).mul_(grad)], -1)
+    # Both halves are computed in their places, because concatenating them takes about as long as computing them.
+    result = grad.new_empty(gate_and_up.shape)
+    grad_gate, grad_up = result.chunk(2, -1)
+    torch.ops.aten.silu_backward(torch.mul(grad, up, out=grad_gate), gate, grad_input=grad_gate)
+    F.silu(grad_up.copy_(gate), inplace=True).mul_(grad)
+    return result
 
 
 def run_swiglu_eagerly() -> None:
