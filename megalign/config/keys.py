@@ -9,12 +9,18 @@ from pydantic import BaseModel, ValidationError
 
 from megalign.config.yaml_text import PlainScalar
 from megalign.errors import UserError, closest_match
+from megalign.recipes import RECIPES
 from megalign.rewards.settings import RewardSource
 from megalign.rpc.settings import is_url
 from megalign.settings import Settings
 
-OTHER_NAMES = {"learning_rate": "lr", "max_grad_norm": "clip", "output_dir": "output", "num_generations": "samples"}
-"""Our names for some of TRL's keys, which are too unlike them to be suggested otherwise."""
+OTHER_NAMES = {
+    **{"learning_rate": "lr", "max_grad_norm": "clip", "output_dir": "output", "num_generations": "rollout.samples"},
+    **{"max_completion_length": "rollout.max_new_tokens", "max_response_length": "rollout.max_new_tokens"},
+    **{"n": "rollout.samples", "train_files": "data.train", "val_files": "data.eval"},
+    **{"max_prompt_length": "data.max_length", "train_batch_size": "train.batch_size"},
+}
+"""Our names for the commonest keys of TRL and verl, which spelling alone would not find."""
 
 
 def is_section(annotation: Any) -> bool:
@@ -103,8 +109,7 @@ def check_keys(given: dict[str, Any], sections: dict[str, Any], prefix: str = ""
         if name not in sections and isinstance(value, dict) and value:
             check_keys(value, {}, f"{key}.", known)
         elif name not in sections:
-            same_name = [other for other in known if f".{other}".endswith(f".{OTHER_NAMES.get(name, name)}")]
-            raise UserError(f"unknown key {key}; the nearest known one is {closest_match(key, same_name or known)}")
+            raise UserError(f"unknown key {key}; {_advice(key, known)}")
         elif is_section(annotation) and isinstance(value, dict):
             check_keys(value, fields_of(annotation), f"{key}.", known)
         elif is_section(annotation) and value is not None:
@@ -118,6 +123,16 @@ def check_keys(given: dict[str, Any], sections: dict[str, Any], prefix: str = ""
                     "rewards.",
                     list(dotted({key: RewardSource})),
                 )
+
+
+def _advice(key: str, known: Sequence[str]) -> str:
+    section, name = key.partition(".")[0], key.rpartition(".")[2]
+    if key.startswith("+"):
+        return "leave out the +, which only Hydra needs"
+    if "." in key and section in RECIPES and not any(other.startswith(f"{section}.") for other in known):
+        return f"the section {section} is only for the method {section}"
+    same_name = [other for other in known if f".{other}".endswith(f".{OTHER_NAMES.get(name, name)}")]
+    return f"the nearest known one is {closest_match(key, same_name or known)}"
 
 
 def _key_at(annotation: Any, location: Sequence[str | int]) -> list[str]:
@@ -144,4 +159,7 @@ def validate[S: Settings](settings_class: type[S], values: dict[str, Any], prefi
         # A URL may hold a password.
         shown = f"{key}={value}" if isinstance(value, str | int | float) and not is_url(value) else key
         reason = "write a date as YYYY-MM-DD" if problem["type"].startswith("date_") else problem["msg"]
+        if problem["type"].startswith("greater_than") and str(value) in ("0", "-1"):
+            # verl turns many features off with one of these values.
+            reason += "; leave the key out for its default"
         raise UserError(f"{shown}: {reason.removeprefix('Value error, ')}") from error

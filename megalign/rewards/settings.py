@@ -102,7 +102,7 @@ class RewardSource(TraceGenerationSettings):
     @model_validator(mode="after")
     def _check_source_keys(self) -> Self:
         if self.kind == "classifier" and self.source.endswith(".py"):
-            raise ValueError(f"name the function too, as in {self.source}:reward")
+            raise ValueError(f"name the function too, as in {self.source}:compute_score")
         for key, kinds in KINDS_OF_KEYS.items():
             if getattr(self, key) != type(self).model_fields[key].default and self.kind not in kinds:
                 raise ValueError(f"{key} is for a {' or '.join(kinds)} reward, and {self.source} is a {self.kind}")

@@ -157,7 +157,7 @@ class ChatEndpoint:
         """Return a body's request, with nothing in it that the chat template would leave out unnoticed."""
         request = body.chat_request()
         if body.may_call_tools and not self.parser.reads_calls:
-            message = "The model's chat template writes no tool calls; data.chat_template takes another."
+            message = "The model's chat template writes no tool calls. Set data.chat_template to one that does."
             raise ApiError(message, code="unsupported_parameter", param="tools")
         if "developer" in str(self.parser.tokenizer.chat_template):
             return request

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
-from functools import partial
+from functools import cache, partial
 
 from megalign.data.location import Row
 from megalign.rollout.agents.api import ChatRequest, ChatResult, ContextExceeded
@@ -24,10 +24,16 @@ async def serve_agents(model: ChatModel, warn: Callable[[str], None]) -> AsyncIt
     """Serve the endpoint on the running event loop, and yield the function that runs an agent against it."""
     raise_open_file_limit()
     async with ChatEndpoint(MODEL_NAME, model.encoder, warn=warn) as endpoint:
-        yield partial(_run_agent, endpoint)
+        yield partial(_run_agent, endpoint, warn_once=cache(warn))
 
 
-async def _run_agent(endpoint: ChatEndpoint, conversation: Conversation, session: WorkerSession, row: Row) -> float:
+async def _run_agent(
+    endpoint: ChatEndpoint,
+    conversation: Conversation,
+    session: WorkerSession,
+    row: Row,
+    warn_once: Callable[[str], None],
+) -> float:
     reward = 0.0
     try:
         with endpoint.session(partial(_answer, conversation)) as api_key:
@@ -38,6 +44,11 @@ async def _run_agent(endpoint: ChatEndpoint, conversation: Conversation, session
         is_expected = conversation.generator_error or (conversation.ending and str(error).startswith("raised "))
         if isinstance(error, ProcessLostError) or not is_expected:
             raise
+        if not conversation.generator_error:
+            warn_once(
+                f"warning: an episode reached the limit {conversation.ending} before its agent returned, so the "
+                "agent's reward is 0. The metrics ended/* count such episodes; see docs/environments.md#limits"
+            )
     if conversation.generator_error:
         raise conversation.generator_error
     return reward

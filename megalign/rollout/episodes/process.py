@@ -124,6 +124,8 @@ def _checked_reward(value: Any) -> float:
     with suppress(TypeError, ValueError, OverflowError):
         if isinstance(value, SupportsFloat) and abs(float(value)) < MAX_NUMBER:
             return float(value)
+    if isinstance(value, dict):
+        raise CallError(f"returned the dict {reprlib.repr(value)}, but an episode's reward must be one number")
     raise CallError(f"returned the reward {reprlib.repr(value)}, which is not a number below {MAX_NUMBER:g}")
 
 

@@ -207,7 +207,7 @@ class EpisodeRunner:
         tools = episode.prompt.tools if environment.tools is None else list(environment.tools)
         if environment.tools and not self.model.parser.reads_calls:
             raise UserCodeError(
-                "has tools, but the chat template writes no tool calls; data.chat_template takes another"
+                "has tools, but the chat template writes no tool calls (set data.chat_template to one that does)"
             )
         result = StepResult()
         while not result.done:
