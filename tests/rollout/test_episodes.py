@@ -147,16 +147,18 @@ def test_an_episode_that_reaches_a_limit_ends_there_and_keeps_what_it_has_earned
     assert (episode.ending, scored_text(episode), episode.reward, episode.finish) == (ending, text, reward, "length")
 
 
-def test_an_agent_that_does_not_expect_a_limit_has_not_failed():
-    (episode,) = run([{"name": "a"}], **AGENT, max_turns=2)
+def test_an_agent_that_does_not_expect_a_limit_has_not_failed_and_the_run_warns_once(capsys):
+    episode, _ = run([{"name": "a"}, {"name": "b"}], **AGENT, max_turns=2)
+    assert capsys.readouterr().out.count("reached the limit max_turns before its agent returned") == 1
     assert (episode.ending, episode.error, len(episode.calls), episode.reward) == ("max_turns", None, 2, 0)
 
 
 def test_an_agent_that_catches_a_limit_keeps_its_reward_and_must_still_return_a_number():
-    rows = [{"name": "a", "returns": value} for value in (0.5, None)]
-    kept, failed = run(rows, agent=f"{CODE}:catching_agent", max_context=48, on_error="skip")
+    rows = [{"name": "a", "returns": value} for value in (0.5, None, {"score": 1})]
+    kept, failed, with_dict = run(rows, agent=f"{CODE}:catching_agent", max_context=48, on_error="skip")
     assert (kept.ending, kept.reward, failed.ending) == ("context", 0.5, "error")
     assert "returned the reward None" in failed.error
+    assert "must be one number" in with_dict.error
 
 
 @pytest.mark.parametrize(("code", "reward"), [(COUNTING, 3), (AGENT, 0)], ids=["environment", "agent"])

@@ -3,7 +3,6 @@
 import io
 import os
 import re
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -138,10 +137,7 @@ def _name(source: bytes | FileRange) -> str:
 def _opened(content: bytes, source: bytes | FileRange) -> Iterator[PIL.Image.Image]:
     """Read an image's header. Pillow reports a damaged file through many exception types, also while decoding."""
     try:
-        # Our `Image.open` applies `data.max_image_pixels`, so Pillow's own warning about large images is not needed.
-        with warnings.catch_warnings(action="ignore", category=PIL.Image.DecompressionBombWarning):
-            picture = PIL.Image.open(io.BytesIO(content), formats=FORMATS)
-        yield picture
+        yield PIL.Image.open(io.BytesIO(content), formats=FORMATS)
     except UserError:
         raise
     except PIL.UnidentifiedImageError:
