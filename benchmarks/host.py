@@ -31,8 +31,6 @@ NETWORK_BYTES_A_SECOND, PCIE_BYTES_A_SECOND = 25e9, 10e9
 COLLECTIVES_SECONDS = 0.02
 """An allowance for the latency of a step's small collectives, of which there are at most six."""
 VOCABULARY, ANSWERS_PER_PROMPT = 257, 8
-REPEATS = 3
-"""The steps that are measured for each line of the table, after one that warms up."""
 
 
 @dataclass(frozen=True)
@@ -43,6 +41,8 @@ class Size:
     tokens: int = 4000
     """The mean number of tokens that are computed for a row. They vary by a quarter either way."""
     microbatch_tokens: int = 16384
+    steps: int = 3
+    """The steps that are measured for each line of the table, after one that warms up."""
 
 
 @dataclass(frozen=True)
@@ -201,7 +201,7 @@ def build_loop(method: str, size: Size, folder: Path, stack: ExitStack):
     return _build_loop(TrainingContext(job, run_folder, display, None), stack)
 
 
-def measure_offline(method: str, loop, stopwatch: Stopwatch) -> dict[str, list[StepTime]]:
+def measure_offline(method: str, size: Size, loop, stopwatch: Stopwatch) -> dict[str, list[StepTime]]:
     (phase,), recipe = loop.job.phases, loop.state.recipe
 
     def step() -> None:
@@ -217,17 +217,17 @@ def measure_offline(method: str, loop, stopwatch: Stopwatch) -> dict[str, list[S
         return [stopwatch.measure(step, wait_for_threads, scored_tokens) for _ in range(steps)]
 
     if method == "sft":
-        return {"SFT": measure(1 + REPEATS)[1:]}
+        return {"SFT": measure(1 + size.steps)[1:]}
     scored_tokens, digest = int(np.count_nonzero(phase.data.stores[0].columns["mask"])), Sample.digest
     # Every step has the same rows. While no two digests are equal, they are new to the cache.
     numbers = count()
     Sample.digest = lambda sample: digest(sample) + next(numbers).to_bytes(4)
-    first_epoch = measure(REPEATS, scored_tokens)[1:]
+    first_epoch = measure(size.steps, scored_tokens)[1:]
     # A step's digests are taken one step ahead.
     Sample.digest = digest
     first_epoch += measure(1, scored_tokens)
     # One step fills the cache, and the next was prefetched before that.
-    return {"DPO, first epoch": first_epoch, "DPO, later epochs": measure(2 + REPEATS, scored_tokens)[2:]}
+    return {"DPO, first epoch": first_epoch, "DPO, later epochs": measure(2 + size.steps, scored_tokens)[2:]}
 
 
 def measure_online(size: Size, loop, stopwatch: Stopwatch) -> dict[str, list[StepTime]]:
@@ -247,7 +247,7 @@ def measure_online(size: Size, loop, stopwatch: Stopwatch) -> dict[str, list[Ste
     def update() -> None:
         recipe.update(recipe.prepare(groups), StepInfo(1, 1e-6))
 
-    return {"GRPO, the update": [stopwatch.measure(update, lambda: None) for _ in range(1 + REPEATS)][1:]}
+    return {"GRPO, the update": [stopwatch.measure(update, lambda: None) for _ in range(1 + size.steps)][1:]}
 
 
 def _simulate(method: str, size: Size) -> dict[str, list[StepTime]]:
@@ -261,7 +261,7 @@ def _simulate(method: str, size: Size) -> dict[str, list[StepTime]]:
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
         if method == "grpo":
             return measure_online(size, build_loop("sft", replace(size, rows=1), Path(folder), stack), stopwatch)
-        return measure_offline(method, build_loop(method, size, Path(folder), stack), stopwatch)
+        return measure_offline(method, size, build_loop(method, size, Path(folder), stack), stopwatch)
 
 
 def simulate(method: str, size: Size) -> dict[str, list[StepTime]]:
@@ -287,10 +287,11 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--methods", nargs="+", choices=methods, default=methods)
     parser.add_argument("--ranks", nargs="+", type=int, default=[64, 1024])
+    parser.add_argument("--steps", type=int, default=Size.steps, help="the steps to measure, from 2 to 40")
     arguments = parser.parse_args()
     print("| | ranks | step | between launches | other threads | main thread | transfers | exposed |")
     print("|---" * 8 + "|")
     for method in arguments.methods:
         for ranks in arguments.ranks:
-            for name, steps in simulate(method, Size(ranks)).items():
+            for name, steps in simulate(method, Size(ranks, steps=arguments.steps)).items():
                 print(table_line(name, ranks, steps), flush=True)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from benchmarks.host import GPU_FLOPS, REPEATS, WEIGHTS_8B, Size, StepTime, simulate
+from benchmarks.host import GPU_FLOPS, WEIGHTS_8B, Size, StepTime, simulate
 
 SMALL = Size(ranks=4, rows=8, tokens=1000, microbatch_tokens=4096)
 
@@ -20,7 +20,7 @@ def test_each_step_runs_one_ranks_share_and_a_reference_pass_only_for_new_rows(m
     assert list(lines) == list(flops_a_weight)
     for name, steps in lines.items():
         expected = flops_a_weight[name] * WEIGHTS_8B * SMALL.rows * SMALL.tokens / GPU_FLOPS
-        assert [step.device for step in steps] == pytest.approx([expected] * REPEATS, rel=0.12)
+        assert [step.device for step in steps] == pytest.approx([expected] * SMALL.steps, rel=0.12)
         assert all(step.main_thread > 0 and step.between_launches > 0 for step in steps)
 
 
