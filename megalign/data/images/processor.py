@@ -62,8 +62,8 @@ class ImageProcessor:
         """The `transformers` processor."""
         from transformers import AutoProcessor
 
-        if missing := [name for name in ("torchvision", "num2words") if not find_spec(name)]:
-            raise UserError(f"images need {' and '.join(missing)}: pip install 'megalign[vision]'")
+        if not find_spec("torchvision"):
+            raise UserError("images need torchvision: pip install 'megalign[vision]'")
         with explain_read_errors(f"the image processor in {self.folder}"):
             processor = AutoProcessor.from_pretrained(self.folder, trust_remote_code=False)
         if not hasattr(processor, "image_processor"):
