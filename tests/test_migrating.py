@@ -26,7 +26,8 @@ def test_every_key_that_a_table_maps_to_exists(library):
     table = PAGE.partition(f"| {library} | megalign |\n")[2].partition("\n\n")[0]
     keys = [key for row in table.splitlines() for key in re.findall(r"`(\w+\.[\w.]+)[=`]", row.split("|")[2])]
     assert len(keys) > 20
-    assert {key.removesuffix(".prompt") for key in keys} - set(known) == set()
+    # These two keys hold mappings, whose entries a user names.
+    assert {re.sub(r"^(data\.(columns|eval))\..*", r"\1", key) for key in keys} - set(known) == set()
 
 
 def run_commands(folder, commands):

@@ -94,7 +94,7 @@ def log_batches():
     rewards = EngineWorker.rewards
 
     def logged_rewards(worker, requests):
-        print("batch", sorted(len(row) for rows in requests for row in rows), flush=True)
+        print("batch", sorted(len(row.tokens) for rows in requests for row in rows), flush=True)
         return rewards(worker, requests)
 
     EngineWorker.rewards = logged_rewards
