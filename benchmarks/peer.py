@@ -107,6 +107,12 @@ def main(
     if image_side:
         rest["train_dataset"] = rest["train_dataset"].cast_column("images", List(Image()))
         rest["processing_class"] = AutoProcessor.from_pretrained(model, size={"longest_edge": image_side})
+    if method in ("sft", "dpo"):
+        # megalign scores an answer through its stop token. TRL would also score the line break that follows it.
+        template = rest["processing_class"].chat_template
+        rest["processing_class"].chat_template = (
+            "{% set text %}" + template + "{% endset %}{{ text if add_generation_prompt else text.rstrip() }}"
+        )
     if method == "sft":
         trainer = trl.SFTTrainer(load(), trl.SFTConfig(**IN_ORDER | config), **rest)
     elif method == "reward":
