@@ -101,7 +101,7 @@ def test_json_reads_the_same_wherever_its_blocks_end(rows, block, indent):
         ("a.csv", b"prompt,Prompt\na,b\n", "the column 'prompt' twice"),
         ("a.csv", b"prompt,completion\ncaf\xe9,b\n", "a.csv, line 2: this is not UTF-8"),
         ("a.tsv", b'prompt\tcompletion\na\t"b\nc\td"\n', "a.tsv, line 2: a cell that opens with a quote"),
-        ("a.gz", gzip.compress(b'{"text": "a"}\n' * 99)[:-9], "cannot read .*a.gz"),
+        ("a.gz", gzip.compress(b'{"text": "a"}\n' * 99, mtime=0)[:-9], "cannot read .*a.gz"),
         ("a.parquet", as_parquet(ROWS)[:-9], "cannot read .*a.parquet"),
         ("a.xlsx", b"PK\x03\x04", "a spreadsheet"),
     ],
