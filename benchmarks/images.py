@@ -24,7 +24,7 @@ COMMON = {"ours": {"data.max_image_tokens": 64}, "image_side": SIDE, "new_tokens
 RACES = {
     "sft": Race("SFT, one image a row", "sft", 4, [ONE, TWO], **COMMON),
     "dpo": Race("DPO, one image a row", "dpo", 2, [ONE, TWO], lead=3, **COMMON),
-    "update": Race("GRPO update, 8 answers to one image", "grpo", 1, [ONE, EIGHT], generates=False, lead=5, **COMMON),
+    "update": Race("GRPO update, 8 answers to one image", "grpo", 1, [EIGHT, ONE], generates=False, lead=5, **COMMON),
 }
 
 
