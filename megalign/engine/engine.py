@@ -390,7 +390,7 @@ class Engine:
 
     def _after_weights_change(self) -> None:
         if self._model.tower_slots:
-            self._model.tower.forget()
+            self._model.tower.clear_cache()
         if self._quantizers:
             self._wait_for_weights()
             self._quantizers.update_weight_ranges()

@@ -61,7 +61,7 @@ class ImagePass:
             self._part(values, image).copy_(features.detach())
         _sum_over_replica(values)
         if not learns:
-            tower.remember((image, self._part(values, image)) for image in self.rows)
+            tower.add_to_cache((image, self._part(values, image)) for image in self.rows)
         self.features = PassFeatures(values, torch.zeros_like(values, dtype=torch.float32) if learns else None)
 
     def of_microbatch(self, tree: PrefixTree) -> MicrobatchImages | None:
@@ -70,9 +70,8 @@ class ImagePass:
         model, processor = self.tower.architecture, self.tower.processor
         sources = np.full(len(tree.tokens), -1)
         for span in tree.images:
-            sources[span.start : span.stop][tree.tokens[span.start : span.stop] == model.image_token] = self.rows[
-                span.image
-            ]
+            is_image_token = tree.tokens[span.start : span.stop] == model.image_token
+            sources[span.start : span.stop][is_image_token] = self.rows[span.image]
         positions = None
         if model.family.default_rope_sections:
             positions = np.zeros((len(tree.tokens), 3), np.int64)
@@ -111,13 +110,10 @@ class ImagePass:
         processor = self.tower.processor
         for tree in self.trees:
             for span in tree.images:
-                found = np.count_nonzero(tree.tokens[span.start : span.stop] == processor.image_token)
-                layout = processor.layout(span.image)
-                if found != layout.tokens or (layout.grid and found != span.stop - span.start):
+                if mismatch := processor.span_mismatch(tree.tokens, span):
                     raise UserError(
                         f"the processor in {processor.folder} gives an image of {span.image.size[0]} x "
-                        f"{span.image.size[1]} pixels {layout.tokens} image tokens, but its span of "
-                        f"{span.stop - span.start} tokens has {found}"
+                        f"{span.image.size[1]} pixels {mismatch}"
                     )
         images = _distinct_images(self.trees)
         starts = list(accumulate((processor.layout(image).tokens for image in images), initial=0))

@@ -12,7 +12,7 @@ from transformers.modeling_layers import GenericForSequenceClassification
 from megalign.data.chat import ChatEncoder, EncodedChat
 from megalign.data.fields import Message
 from megalign.data.images.parts import image_part, image_parts, map_chat_images, part_image
-from megalign.data.images.processor import ImageProcessor
+from megalign.data.images.processor import TOWER_INPUTS, ImageProcessor
 from megalign.data.prompts import Prompt
 from megalign.errors import UserError
 from megalign.hf.heads import classifier_class
@@ -74,7 +74,7 @@ class VisionClassifierReward(ClassifierReward):
         chats = [encode_with_images(self.encoder, *limits, prompt.chat, prompt.tools, each) for each in completions]
         images = [span.image for span in chats[0].images]
         all_inputs = image_inputs(self.processor, images, [chat.tokens for chat in chats])
-        pixels = {name: each for name, each in all_inputs[0].items() if name.startswith(("pixel_", "image_grid"))}
+        pixels = {name: each for name, each in all_inputs[0].items() if name.startswith(TOWER_INPUTS)}
         scores = []
         with without_cudnn_attention():
             features = model.base_model.get_image_features(**_to_device(pixels, model), return_dict=True)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import PIL.Image
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from megalign.data.images.image import Image, ImageSpan
 from megalign.errors import UserError, explain_read_errors, first_line
@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 CACHED_SIZES = 4096
+TOWER_INPUTS = ("pixel_", "image_grid")
+"""How the names begin of those of a processor's outputs that the vision tower takes."""
 SETTINGS_FILES = ("preprocessor_config.json", "processor_config.json", "chat_template.json", "chat_template.jinja")
 
 
@@ -97,7 +99,7 @@ class ImageProcessor:
     def pixels(self, image: Image) -> dict[str, "Tensor"]:
         """Decode an image, and return the arguments of the model's `get_image_features` for it."""
         inputs = self.hf.image_processor([[image.decode()]], return_tensors="pt", **self.options(image.max_tokens))
-        return {name: inputs[name] for name in inputs if name.startswith(("pixel_", "image_grid"))}
+        return {name: inputs[name] for name in inputs if name.startswith(TOWER_INPUTS)}
 
     def locate(self, tokens: ArrayLike, images: Sequence[Image]) -> tuple[ImageSpan, ...]:
         """Return the span of each image in `tokens`, `[length]`, which are the ids that the processor would give."""
@@ -111,6 +113,17 @@ class ImageProcessor:
             ImageSpan(image, int(indices[stop - count]), int(indices[stop - 1]) + 1)
             for image, count, stop in zip(images, counts, np.cumsum(counts, dtype=int), strict=True)
         )
+
+    def span_mismatch(self, tokens: Sequence[int] | NDArray[np.integer], span: ImageSpan) -> str | None:
+        """Return None if a span of `tokens`, `[length]`, has the image tokens that its image takes.
+
+        Otherwise return the end of an error message, such as "64 image tokens, but its span of 9 tokens has 9".
+        """
+        layout, length = self.layout(span.image), span.stop - span.start
+        found = np.count_nonzero(np.asarray(tokens[span.start : span.stop]) == self.image_token)
+        if found == layout.tokens and (not layout.grid or found == length):
+            return None
+        return f"{layout.tokens} image tokens, but its span of {length} tokens has {found}"
 
     def options(self, max_tokens: int | None) -> dict[str, Any]:
         """Return the settings of the image processor under which an image takes at most `max_tokens` tokens."""

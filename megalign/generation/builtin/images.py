@@ -57,10 +57,6 @@ def check_spans(prompt: Sequence[int], spans: Sequence[ImageSpan], processor: Im
     for number, span in enumerate(spans):
         if not previous_stop <= span.start < span.stop <= len(prompt):
             raise UserError(f"the images of {name} must lie in order within its {len(prompt)} tokens")
-        previous_stop, layout = span.stop, processor.layout(span.image)
-        found = list(prompt[span.start : span.stop]).count(processor.image_token)
-        if found != layout.tokens or (layout.grid and span.stop - span.start != found):
-            raise UserError(
-                f"image {number} of {name} takes {layout.tokens} image tokens, but its span of "
-                f"{span.stop - span.start} tokens has {found}"
-            )
+        if mismatch := processor.span_mismatch(prompt, span):
+            raise UserError(f"image {number} of {name} takes {mismatch}")
+        previous_stop = span.stop

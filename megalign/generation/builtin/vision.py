@@ -113,7 +113,7 @@ class GeneratorVision:
     @torch.no_grad()
     def _load_tensor(self, name: str, tensor: Tensor) -> None:
         self.tower.parameters[name].copy_(tensor)
-        self.tower.forget()
+        self.tower.clear_cache()
 
 
 def _replace_rows(indices: Tensor, rows: Tensor, _module: Any, _inputs: Any, hidden: Tensor) -> Tensor:

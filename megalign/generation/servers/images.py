@@ -1,17 +1,17 @@
 """Give a prompt with images to vLLM or SGLang, which run the model's processor themselves."""
 
 import json
-from base64 import b64encode
 from collections.abc import Sequence
 from typing import Any
 
 from megalign.data.images.image import ImageSpan
+from megalign.data.images.parts import data_url
 from megalign.data.images.processor import ImageProcessor
 
 
 def data_urls(spans: Sequence[ImageSpan]) -> list[str]:
     """Return the images upright and in RGB, so that a server's own handling of EXIF and transparency has no effect."""
-    return [f"data:image/png;base64,{b64encode(span.image.png()).decode()}" for span in spans]
+    return [data_url(span.image.png()) for span in spans]
 
 
 def resolution_flags(engine: str, processor: ImageProcessor, max_tokens: int | None) -> dict[str, str]:

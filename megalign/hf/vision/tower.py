@@ -39,7 +39,7 @@ class VisionTower:
             self.model.to(device())
         self.model.requires_grad_(False)
         self.parameters: dict[str, torch.nn.Parameter] = dict(self.model.named_parameters("model"))
-        """The parameters by their names in `VisionArchitecture.shapes`. Call `forget` after changing one."""
+        """The parameters by their names in `VisionArchitecture.shapes`. Call `clear_cache` after changing one."""
         self.images_computed = 0
         """The number of times that an image has gone through the tower."""
         self._cache = OrderedDict[Image, Tensor]()
@@ -55,7 +55,7 @@ class VisionTower:
         found = {image: self._cache[image].to(device(), non_blocking=True) for image in images if image in self._cache}
         with torch.no_grad():
             found |= self.compute([image for image in dict.fromkeys(images) if image not in found])
-        self.remember(found.items())
+        self.add_to_cache(found.items())
         return [found[image] for image in images]
 
     def compute(self, images: Sequence[Image]) -> Iterator[tuple[Image, Tensor]]:
@@ -86,7 +86,7 @@ class VisionTower:
         """
         self._capacity = max(self._capacity, count)
 
-    def remember(self, features: Iterable[tuple[Image, Tensor]]) -> None:
+    def add_to_cache(self, features: Iterable[tuple[Image, Tensor]]) -> None:
         """Keep features in host memory, in place of those that have gone unused for longest."""
         for image, tensor in features:
             if image not in self._cache:
@@ -95,7 +95,7 @@ class VisionTower:
         while len(self._cache) > self._capacity:
             self._cache.popitem(last=False)
 
-    def forget(self) -> None:
+    def clear_cache(self) -> None:
         """Empty the cache, because the weights have changed."""
         self._cache.clear()
 
