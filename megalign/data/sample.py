@@ -60,11 +60,8 @@ class Sample:
         tokens, mask = np.asarray(tokens, np.int32), np.asarray(mask, np.bool_)
         if tokens.ndim != 1 or tokens.shape != mask.shape or not len(tokens):
             raise UserError(f"a sample needs tokens and a mask of one length, not {tokens.shape} and {mask.shape}")
-        scored = int(mask.sum())
-        arrays = {name: np.asarray(value, np.float32) for name, value in (values or {}).items()}
-        for name, array in arrays.items():
-            if array.shape not in ((), (scored,)):
-                raise UserError(f"{name} has shape {array.shape}: give one number, or {scored} (one per scored token)")
+        scored = int(np.count_nonzero(mask))
+        arrays = _checked_values(values or {}, scored)
         forks = tuple((int(start), int(shared)) for start, shared in forks)
         experts = None if experts is None else _checked_experts(np.asarray(experts), len(tokens))
         vars(self).update(tokens=tokens, mask=mask, values=arrays, forks=forks, experts=experts, scored=scored)
@@ -115,7 +112,7 @@ class Sample:
         if not tokens:
             raise UserError("a sample needs at least one branch")
         joined = Sample(np.concatenate(tokens), np.concatenate(masks), values, forks, images=images)
-        return _attach_experts(joined, np.concatenate(experts) if experts else None)
+        return joined._replaced(experts=np.concatenate(experts)) if experts else joined
 
     def branches(self) -> Iterator["Sample"]:
         """Yield each branch as a whole sequence, without values. A sample that has no forks yields itself."""
@@ -128,12 +125,12 @@ class Sample:
             images = [span for span in images if span.start < shared]
             images += [span.moved(shared - start) for span in self.images if start <= span.start < stop]
             branch = Sample(self.tokens[path], self.mask[path] & (path >= start), images=images)
-            yield _attach_experts(branch, None if self.experts is None else self.experts[path])
+            yield branch if self.experts is None else branch._replaced(experts=self.experts[path])
 
     @property
     def branch_lengths(self) -> list[int]:
         """The number of tokens in each branch, including those that it shares."""
-        return [shared + stop - start for shared, start, stop in self._spans()]
+        return [shared + stop - start for shared, start, stop in self._spans()] if self.forks else [len(self.tokens)]
 
     def truncated(self, limit: int) -> "Sample":
         """Return the sample with each branch cut to `limit` tokens, and without the branches that then score nothing.
@@ -173,16 +170,17 @@ class Sample:
 
     def with_values(self, **values: Any) -> "Sample":
         """Return a copy with `values` added, each a scalar or `[scored]`."""
-        copy = Sample(self.tokens, self.mask, {**self.values, **values}, self.forks, images=self.images)
-        return _attach_experts(copy, self.experts)
+        return self._replaced(values={**self.values, **_checked_values(values, self.scored)})
 
     def without_experts(self) -> "Sample":
         """Return the sample for a model that is to choose its own experts."""
-        return (
-            self
-            if self.experts is None
-            else Sample(self.tokens, self.mask, self.values, self.forks, images=self.images)
-        )
+        return self if self.experts is None else self._replaced(experts=None)
+
+    def _replaced(self, **fields: Any) -> "Sample":
+        """Return a copy with other values in some fields, without the cost of checking the rest again."""
+        copy = object.__new__(Sample)
+        vars(copy).update(vars(self), **fields)
+        return copy
 
     def _check_images(self) -> None:
         edges = [0, *(edge for span in self.images for edge in (span.start, span.stop)), len(self.tokens)]
@@ -226,8 +224,11 @@ def flatten_branches(samples: Iterable[Sample]) -> Iterator[Sample]:
 def common_prefix(first: NDArray[np.int32], second: NDArray[np.int32]) -> int:
     """Return the number of leading tokens that two sequences have in common."""
     length = min(len(first), len(second))
+    if not length:
+        return 0
     differs = first[:length] != second[:length]
-    return int(differs.argmax()) if differs.any() else length
+    index = int(differs.argmax())
+    return index if differs[index] else length
 
 
 def shared_length(first: Sample, second: Sample, ignore_last_experts: bool = False) -> int:
@@ -237,6 +238,8 @@ def shared_length(first: Sample, second: Sample, ignore_last_experts: bool = Fal
     id.
     """
     length = _same_routing_length(first, second, ignore_last_experts)
+    if not (first.images or second.images):
+        return length
     for one, other in zip_longest(first.images, second.images):
         if one != other:
             return min(first.outside_images(length), *(span.start for span in (one, other) if span))
@@ -252,10 +255,12 @@ def _same_routing_length(first: Sample, second: Sample, ignore_last_experts: boo
     return int(differs.argmax()) if differs.any() else length
 
 
-def _attach_experts(sample: Sample, experts: NDArray[np.int16] | None) -> Sample:
-    """Give a sample that was just made the experts of others, without the cost of checking and copying them again."""
-    vars(sample)["experts"] = experts
-    return sample
+def _checked_values(values: Mapping[str, Any], scored: int) -> dict[str, NDArray[np.float32]]:
+    arrays = {name: np.asarray(value, np.float32) for name, value in values.items()}
+    for name, array in arrays.items():
+        if array.shape not in ((), (scored,)):
+            raise UserError(f"{name} has shape {array.shape}: give one number, or {scored} (one per scored token)")
+    return arrays
 
 
 def _routing_shape(sample: Sample) -> tuple[int, ...] | None:

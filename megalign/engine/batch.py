@@ -27,13 +27,14 @@ class Totals:
 
     @classmethod
     def of(cls, groups: Sequence[Group]) -> "Totals":
-        tokens = samples = first_tokens = input_tokens = 0
-        for group in groups:
-            tokens += sum(sample.scored for sample in group)
-            input_tokens += sum(sum(sample.branch_lengths) for sample in group)
-            samples += len(group)
-            first_tokens += group[0].scored
-        return cls(tokens, samples, len(groups), first_tokens, input_tokens)
+        samples = flatten_groups(groups)
+        return cls(
+            tokens=sum(sample.scored for sample in samples),
+            samples=len(samples),
+            groups=len(groups),
+            first_tokens=sum(group[0].scored for group in groups),
+            input_tokens=sum(sum(sample.branch_lengths) for sample in samples),
+        )
 
 
 class Batch:

@@ -5,8 +5,6 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-import numpy as np
-
 from megalign.data.sample import Group, Sample, flatten_groups, shared_length
 from megalign.engine.tree import PrefixTree, build_tree, computed_spans
 
@@ -14,7 +12,7 @@ MIN_SHARED_FRACTION = 0.25
 """A group stays with its neighbour if their common prefix is at least this fraction of its tokens."""
 MAX_REPEATED_FRACTION = 0.05
 """A microbatch may grow past its budget until the prefix that the next one would repeat is this fraction of it."""
-MIN_MICROBATCHES_TO_SQUEEZE = 8
+MIN_MICROBATCHES_TO_REDUCE = 8
 """If a rank has at least this many microbatches, the packer tries to do with one fewer."""
 MAX_IMBALANCE = 0.02
 """The fraction by which the ranks' costs may differ in return for one microbatch fewer."""
@@ -77,7 +75,7 @@ class Packer:
         bundles_by_rank = _balance(bundles, self.ranks)
         tightest = [self._first_fit(rank_bundles) for rank_bundles in bundles_by_rank]
         max_count = max(map(len, tightest))
-        if max_count >= MIN_MICROBATCHES_TO_SQUEEZE and (tighter := self._squeeze(bundles, max_count - 1)):
+        if max_count >= MIN_MICROBATCHES_TO_REDUCE and (tighter := self._fit_into(bundles, max_count - 1)):
             tightest = tighter
             bundles_by_rank = [[bundle for part in rank for bundle in part] for rank in tighter]
         # A pipeline with fewer microbatches than stages never has them all at work.
@@ -99,13 +97,17 @@ class Packer:
     def _bundle(self, groups: Sequence[Group], order: list[int]) -> list[_Bundle]:
         """Join neighbours in `order` that have a long prefix in common, while they fit a microbatch."""
         bundles: list[_Bundle] = []
+        previous = None
         for index in order:
             group = groups[index]
-            spans = computed_spans(group, self.share) if group[1:] or group[0].forks else [(0, len(group[0].tokens))]
-            tokens, cost = sum(stop - start for start, stop in spans), sum(self._cost(*span) for span in spans)
-            shared = 0
-            if self.share and bundles:
-                shared = shared_length(_first_sequence(groups[bundles[-1].groups[-1]]), _first_sequence(group))
+            if len(group) > 1 or group[0].forks:
+                first, spans = next(group[0].branches()), computed_spans(group, self.share)
+                tokens, cost = sum(stop - start for start, stop in spans), sum(self._cost(*span) for span in spans)
+            else:
+                first, tokens = group[0], len(group[0].tokens)
+                cost = self._cost(0, tokens)
+            shared = shared_length(previous, first) if self.share and previous else 0
+            previous = first
             room = max(self.budget, min(self.limit, shared / MAX_REPEATED_FRACTION))
             if shared >= MIN_SHARED_FRACTION * tokens and bundles[-1].tokens + tokens - shared <= room:
                 bundles[-1].add(_Bundle([index], tokens - shared, cost - self._cost(0, shared)))
@@ -113,7 +115,7 @@ class Packer:
                 bundles.append(_Bundle([index], tokens, cost))
         return bundles
 
-    def _squeeze(self, bundles: list[_Bundle], count: int) -> list[list[list[_Bundle]]] | None:
+    def _fit_into(self, bundles: list[_Bundle], count: int) -> list[list[list[_Bundle]]] | None:
         """Fit the bundles into `count` microbatches for each rank, or return None if they do not fit evenly.
 
         The longest remaining bundle goes to the rank with the lowest cost that has room for it.
@@ -121,19 +123,27 @@ class Packer:
         if sum(min(bundle.tokens, self.budget) for bundle in bundles) > self.ranks * count * self.budget:
             return None
         parts: list[list[list[_Bundle]]] = [[[] for _ in range(count)] for _ in range(self.ranks)]
-        room, costs = np.full((self.ranks, count), self.budget), np.zeros(self.ranks)
-        most_room = room.max(1)
+        room = [[self.budget] * count for _ in range(self.ranks)]
+        costs = [0.0] * self.ranks
+        # Two heaps hold the ranks: by cost, and by room for those that had too little for an earlier, longer bundle.
+        cheapest, too_full = [(0.0, rank) for rank in range(self.ranks)], list[tuple[int, int]]()
         for bundle in sorted(bundles, key=lambda bundle: -bundle.tokens):
             tokens = min(bundle.tokens, self.budget)
-            rank = np.where(most_room >= tokens, costs, np.inf).argmin()
-            if most_room[rank] < tokens:
+            while too_full and -too_full[0][0] >= tokens:
+                _, rank = heapq.heappop(too_full)
+                heapq.heappush(cheapest, (costs[rank], rank))
+            while cheapest and max(room[cheapest[0][1]]) < tokens:
+                _, rank = heapq.heappop(cheapest)
+                heapq.heappush(too_full, (-max(room[rank]), rank))
+            if not cheapest:
                 return None
-            index = (room[rank] >= tokens).argmax()
+            _, rank = cheapest[0]
+            index = next(index for index, free in enumerate(room[rank]) if free >= tokens)
             parts[rank][index].append(bundle)
-            room[rank, index] -= tokens
+            room[rank][index] -= tokens
             costs[rank] += bundle.cost
-            most_room[rank] = room[rank].max()
-        return parts if costs.max() <= (1 + MAX_IMBALANCE) * costs.min() else None
+            heapq.heapreplace(cheapest, (costs[rank], rank))
+        return parts if max(costs) <= (1 + MAX_IMBALANCE) * min(costs) else None
 
     def _first_fit(self, bundles: list[_Bundle]) -> list[list[_Bundle]]:
         """Pack the bundles into few microbatches, by first-fit decreasing."""
@@ -147,11 +157,6 @@ class Packer:
             parts[index].append(bundle)
             room[index] -= bundle.tokens
         return parts
-
-
-def _first_sequence(group: Group) -> Sample:
-    """Return the first branch of a group's first sample."""
-    return next(group[0].branches())
 
 
 def _saving(samples: Sequence[Sample]) -> float:

@@ -52,6 +52,8 @@ class PackedBatch:
 
 
 class Passes:
+    """Packs a call's groups into microbatches, and runs them through one model."""
+
     def __init__(self, spec: ModelSpec, model: MegatronModel, size: MicrobatchSize, share: bool, moe: Moe) -> None:
         architecture, parallel = spec.checkpoint.architecture, spec.parallel
         assert parallel.dp
@@ -94,7 +96,7 @@ class Passes:
 
     def _pack(self, groups: Sequence[Group], reference: bool = False) -> PackedBatch:
         self._check_tokens(groups)
-        groups = self.routed(groups, reference)
+        groups = self._with_replayed_experts(groups, reference)
         replays_experts = any(sample.experts is not None for sample in flatten_groups(groups))
         microbatches, trees = self.runner.pack(groups)
         totals, layout = Totals.of(groups), OutputLayout.of(groups)
@@ -117,7 +119,7 @@ class Passes:
         """Return the model's vision tower if any sample has an image. A frozen tower is loaded only then."""
         return self.model.tower if packed.has_images else None
 
-    def routed(self, groups: Sequence[Group], reference: bool = False) -> Sequence[Group]:
+    def _with_replayed_experts(self, groups: Sequence[Group], reference: bool = False) -> Sequence[Group]:
         """Return the groups with only the recorded experts that this pass replays, after checking those.
 
         Recorded experts are the policy's, so the reference model, a critic and a reward model choose their own.

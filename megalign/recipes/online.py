@@ -130,8 +130,8 @@ class OnlineRecipe(Recipe):
 
         A token is fresh if the current weights have sampled it. Stale tokens differ by design, so they have no limit.
         """
-        is_fresh = np.concatenate([self.staleness(sample) for sample in samples]) == 0
-        fresh, stale = int(is_fresh.sum()), int((~is_fresh).sum())
+        stale = sum(int(np.count_nonzero(self.staleness(each))) for each in samples if "versions" in each.values)
+        fresh = sum(sample.scored for sample in samples) - stale
         metrics = {"stale_logprob_gap": stale_sum / stale} if stale else {}
         if fresh:
             tolerance = max(1, MIN_GAP_TOKENS / fresh) if stale else 1

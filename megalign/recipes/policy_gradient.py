@@ -172,7 +172,7 @@ class PolicyGradient(OnlineRecipe):
         """Attach advantages and the log-probs that the loss needs, and put each sample in a group of its own."""
         rewards = [np.array([self.reward_of(sample) for sample in group]) for group in groups]
         samples = [
-            sample.with_values(advantages=np.full(sample.scored, advantage))
+            sample.with_values(advantages=np.full(sample.scored, advantage, np.float32))
             for group, advantages in zip(groups, self.advantages(rewards) if groups else [], strict=True)
             for sample, advantage in zip(group, advantages, strict=True)
             if not self.is_masked(sample)
