@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
 
+from megalign.data.images.image import MAX_PIXELS
 from megalign.errors import closest_match
 from megalign.settings import Settings, one_or_many
 
@@ -137,7 +138,7 @@ class Data(Settings):
     """The most tokens that one image may take, which sets its resolution. By default the model's processor decides. See
     docs/images.md#resolution.
     """
-    max_image_pixels: Annotated[int, Field(gt=0, le=2**27)] = 8192 * 8192
+    max_image_pixels: Annotated[int, Field(gt=0, le=2**27)] = MAX_PIXELS
     """An image whose width times its height is more than this is refused before it is decoded."""
     image_urls: bool = False
     """Download the images that rows give as `http` or `https` URLs. Otherwise such a row is refused."""

@@ -75,10 +75,11 @@ class ImagePass:
         positions = None
         if model.family.default_rope_sections:
             positions = np.zeros((len(tree.tokens), 3), np.int64)
+            by_start = {span.start: span for span in tree.images}
+            is_start = np.isin(np.arange(len(tree.tokens)), list(by_start))
             for segment in tree.segments:
                 path = segment.path
-                on_path = [(span, int(path.searchsorted(span.start))) for span in tree.images]
-                spans = [span.moved(at - span.start) for span, at in on_path if span.start in path[at : at + 1]]
+                spans = [by_start[path[at]].moved(int(at - path[at])) for at in np.flatnonzero(is_start[path])]
                 positions[path] = three_axis_positions(len(path), spans, processor)
         runs = image_token_runs(tree.tokens, tree.images, model.image_token) if model.family.bidirectional else []
         return MicrobatchImages(self.features, sources, positions, runs)

@@ -21,6 +21,7 @@ from megalign.generation.launching.settings import ServerCommand, ServerSettings
 from megalign.generation.remote import RemoteGenerator, Transfer
 from megalign.generation.server_pool import ServerPool
 from megalign.generation.servers.inference_server import InferenceServer
+from megalign.generation.transfer.group import local_address
 from megalign.platform import ranks, signals
 from megalign.platform.device import CUDA, release_cached_memory
 from megalign.platform.thread_pool import DaemonThreadPool, first_results
@@ -143,13 +144,7 @@ def _place() -> RankPlace:
 
 def _own_address() -> str:
     """Return this machine's address on the network over which the ranks have met."""
-    if name := os.environ.get("SLURMD_NODENAME"):
-        return name
-    family, kind, _, _, master = socket.getaddrinfo(os.environ["MASTER_ADDR"], 1, type=socket.SOCK_DGRAM)[0]
-    # Connecting a datagram socket sends nothing, but chooses the local address.
-    with socket.socket(family, kind) as probe:
-        probe.connect(master)
-        return str(probe.getsockname()[0])
+    return os.environ.get("SLURMD_NODENAME") or local_address(os.environ["MASTER_ADDR"])
 
 
 class SleepingGenerator(RemoteGenerator):
