@@ -112,6 +112,8 @@ class MegatronModel:
         """Add our hooks, any scalar head and any adapters, and set the flags that Megatron needs."""
         if chunk.pre_process:
             add_embedding_hook(chunk.embedding.word_embeddings, self.checkpoint.architecture, recompute)
+            # The embedding and a tied head both add to `main_grad` themselves, so Megatron has nothing more to add.
+            vars(chunk.embedding.word_embeddings.weight)["zero_out_wgrad"] = False
         if vision := self.checkpoint.vision:
             add_image_hooks(chunk, vision.levels)
         if chunk.post_process and self.checkpoint.scalar_head:

@@ -34,6 +34,7 @@ warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+_tensor` is deprecat
 
 lora.lengthen_absent_adapters()
 lora.interleave_across_ranks()
+gemms.add_embedding_gradient_in_place()
 gemms.route_without_transformer_engine()
 if not CUDA:
     cpu.patch_megatron()
