@@ -14,7 +14,12 @@ from megalign.hf.architecture import (
     LayerConfig,
 )
 from megalign.hf.vision.tower import GPU_TRAINING_BATCH_BYTES
-from megalign.platform.device import GPU_HEAD_COLUMNS, HOST_CHUNK_ELEMENTS
+from megalign.platform.device import (
+    GPU_HEAD_COLUMNS,
+    GPU_KEPT_LOGITS_BYTES,
+    HOST_CHUNK_ELEMENTS,
+    HOST_KEPT_LOGITS_BYTES,
+)
 
 MANY_MICROBATCHES = 1024
 """A number of microbatches that fills any pipeline."""
@@ -300,6 +305,14 @@ class CostEstimate:
             chunks = 12 * min(HOST_CHUNK_ELEMENTS, vocabulary * tokens)
         return tokens * model.hidden_size * (2 * element_bytes + 4) + chunks
 
+    def _kept_logits_bytes(self) -> float:
+        """Return the bytes of the logits that the head keeps for its backward pass, if every token is scored."""
+        work = self.work
+        if self.recompute or work.teachers or not work.model.has_lm_head:
+            return 0
+        logits = self.tokens / self.parallel.cp * work.model.vocab_size / self.parallel.tp
+        return min(logits * work.element_bytes, GPU_KEPT_LOGITS_BYTES if work.on_gpu else HOST_KEPT_LOGITS_BYTES)
+
     def _layer_bytes(self) -> float:
         """Return the bytes of the tensors that exist only while one layer runs."""
         model = self.work.model
@@ -324,15 +337,14 @@ class CostEstimate:
         per_microbatch = tokens * (stage + token_bytes / self._sequence_shards)
         held = min(in_flight, self.microbatches * parallel.vpp) * per_microbatch
         layer = (tokens * max(saved) if self.recompute else 0) + self._layer_bytes()
-        # The embedding's gradient exists in full for a moment, after its microbatch's activations are gone.
+        # On a GPU, the embedding's gradient may briefly exist in full, after its microbatch's activations are gone.
         embedding_gradient = (
             model.vocab_size / parallel.tp * token_bytes
-            if rank == 0 and is_trainable(EMBEDDING, self.work.adapters)
+            if self.work.on_gpu and rank == 0 and is_trainable(EMBEDDING, self.work.adapters)
             else 0
         )
-        return held + max(
-            layer, embedding_gradient - per_microbatch, self._head_bytes() if rank == parallel.pp - 1 else 0
-        )
+        head = self._head_bytes() + self._kept_logits_bytes() if rank == parallel.pp - 1 else 0
+        return held + max(layer, embedding_gradient - per_microbatch, head)
 
     @cached_property
     def _saved_bytes_by_layer(self) -> list[float]:

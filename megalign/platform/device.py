@@ -32,6 +32,9 @@ HOST_CHUNK_ELEMENTS = 2**19
 CHUNK_ELEMENTS = 2**26 if CUDA else HOST_CHUNK_ELEMENTS
 GPU_HEAD_COLUMNS = 16384
 """The vocabulary entries whose logits a GPU computes at a time. It is fixed, so that the kernels compile once."""
+GPU_KEPT_LOGITS_BYTES, HOST_KEPT_LOGITS_BYTES = 2**32, 2**27
+KEPT_LOGITS_BYTES = GPU_KEPT_LOGITS_BYTES if CUDA else HOST_KEPT_LOGITS_BYTES
+"""How much of a microbatch's logits is kept for the backward pass. The rest is computed again there."""
 
 
 def device() -> torch.device:

@@ -31,7 +31,8 @@ class LargestResult(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("softmax", [Softmax(5000), Softmax(4700, None, 0.6, True), Softmax(4700, 3.0, 0.7, True)])
-def test_chunks_give_the_values_and_gradients_of_a_full_softmax_without_its_logits(softmax, monkeypatch):
+@pytest.mark.parametrize("kept_chunks", [0, 3, 10])
+def test_chunks_give_the_values_and_gradients_of_a_full_softmax(softmax, kept_chunks, monkeypatch):
     vocabulary, cap, output_count = softmax.vocabulary, softmax.cap, 1 + softmax.entropy
     monkeypatch.setattr(logprobs, "CHUNK_ELEMENTS", 1)
     torch.manual_seed(0)
@@ -43,8 +44,11 @@ def test_chunks_give_the_values_and_gradients_of_a_full_softmax_without_its_logi
     distribution = torch.distributions.Categorical(logits=logits / softmax.temperature)
     expected = torch.stack([distribution.log_prob(targets), distribution.entropy()])[:output_count]
     with LargestResult() as largest:
-        actual = logprobs.TargetLogprobs.apply(hidden, weight, targets, softmax, ONE_RANK)
+        kept_bytes = kept_chunks * 100 * logprobs.MIN_CHUNK * 4
+        actual = logprobs.TargetLogprobs.apply(hidden, weight, targets, softmax, ONE_RANK, kept_bytes)
+        assert len(actual.grad_fn.kept) == kept_chunks
         gradients = head_gradients(actual, hidden, weight, grad)
+    assert not actual.grad_fn.kept
     torch.testing.assert_close(actual, expected.float())
     for gradient, exact in zip(gradients, torch.autograd.grad(expected, (hidden, weight), grad), strict=True):
         assert (gradient - exact).norm() < 1e-5 * exact.norm()

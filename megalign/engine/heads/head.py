@@ -16,7 +16,7 @@ from megalign.engine.tree import PrefixTree
 from megalign.hf.architecture import Architecture
 from megalign.modeling.layers import all_tokens
 from megalign.modeling.microbatch import MetadataBuilder
-from megalign.platform.device import on_device
+from megalign.platform.device import KEPT_LOGITS_BYTES, on_device
 
 from megatron.core.tensor_parallel import reduce_from_tensor_model_parallel_region as all_reduce
 from megatron.core.utils import ensure_params_ready
@@ -59,7 +59,9 @@ class OutputHead:
             outputs = self._unpacked(names, kl[None])
         elif self.model.has_lm_head:
             targets = on_device(self.tree.targets[self._local_predictions])
-            local = TargetLogprobs.apply(self._predicting_states(hidden), weight, targets, softmax, group)
+            saves_activations = hidden.requires_grad and not megatron_args["config"].recompute_granularity
+            kept_bytes = KEPT_LOGITS_BYTES if saves_activations else 0
+            local = TargetLogprobs.apply(self._predicting_states(hidden), weight, targets, softmax, group, kept_bytes)
             outputs = self._unpacked(names, local)
         elif not self.model.pooling:
             outputs = self._unpacked(names, all_reduce(partial_values(self._predicting_states(hidden), weight, group)))

@@ -6,7 +6,7 @@ and its gradient is written once. "Raw logits" are `hidden @ weight.T`, before t
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from itertools import batched
+from itertools import batched, starmap
 from typing import Any
 
 import torch
@@ -45,16 +45,19 @@ class Softmax:
         return (1 - (logits * (self.temperature / self.cap)).square() if self.cap else 1) / self.temperature
 
 
-def logit_chunks(hidden: Tensor, weight: Tensor, rows: int) -> Iterator[tuple[slice, Tensor]]:
+def logit_chunks(
+    hidden: Tensor, weight: Tensor, rows: int, kept: list[Tensor] | None = None
+) -> Iterator[tuple[slice, Tensor]]:
     """Yield each chunk of the weight's first `rows` rows as a slice, with its [predictions, chunk] raw logits.
 
-    `hidden` is [predictions, hidden size], and `weight` is [local vocabulary, hidden size].
+    `hidden` is [predictions, hidden size], and `weight` is [local vocabulary, hidden size]. `kept` may hold the first
+    chunks from an earlier call. They are taken out of it, and not computed again.
     """
     fits_cache = max(MIN_CHUNK, CHUNK_ELEMENTS // max(1, len(hidden)) // MIN_CHUNK * MIN_CHUNK)
     width = GPU_HEAD_COLUMNS if hidden.is_cuda else fits_cache
     for start in range(0, rows, width):
         span = slice(start, min(start + width, rows))
-        yield span, hidden @ weight[span].T
+        yield span, kept.pop(0) if kept else hidden @ weight[span].T
 
 
 def merge_chunks(parts: Iterable[Tensor], merge: Callable[[Tensor], Tensor], stats: Tensor) -> Tensor:
@@ -163,20 +166,29 @@ def chunk_gradient(raw_logits: Tensor, targets: Tensor, grads: Tensor, stats: Te
 
 
 class TargetLogprobs(torch.autograd.Function):
-    """The output layer fused with the log-softmax, so that the logits of the whole vocabulary never exist at once."""
+    """The output layer fused with the log-softmax, so that the memory for logits has a fixed limit."""
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, softmax: Softmax, group: Any) -> Tensor:
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, softmax: Softmax, group: Any, kept_bytes: int
+    ) -> Tensor:
         """Return the targets' log-probs as [1, predictions], or with the entropies, [2, predictions].
 
         `hidden` is [predictions, hidden size], `weight` is [local vocabulary, hidden size], and `targets` is
-        [predictions].
+        [predictions]. Up to `kept_bytes` of raw logits are kept for the backward pass, which computes the others again.
         """
         first_id = group.rank() * len(weight)
         targets = targets[:, None] - first_id
         rows = min(len(weight), softmax.vocabulary - first_id)
-        chunks = logit_chunks(hidden, weight, rows)
-        parts = (chunk_statistics(raw_logits, targets - span.start, softmax) for span, raw_logits in chunks)
+        ctx.kept = []
+
+        def statistics(span: slice, raw_logits: Tensor) -> Tensor:
+            if span.stop * len(hidden) * hidden.itemsize <= kept_bytes:
+                # In fp32, `chunk_statistics` overwrites its input.
+                ctx.kept.append(raw_logits.clone() if raw_logits.dtype == torch.float32 else raw_logits)
+            return chunk_statistics(raw_logits, targets - span.start, softmax)
+
+        parts = starmap(statistics, logit_chunks(hidden, weight, rows))
         stats = merge_ranks(merge_chunks(parts, _merge, empty_statistics(hidden, 1)), _merge, group)
         ctx.save_for_backward(hidden, targets, stats)
         ctx.weight, ctx.rows, ctx.softmax = weight, rows, softmax
@@ -190,9 +202,10 @@ class TargetLogprobs(torch.autograd.Function):
         grads = torch.stack(grads.unbind(), -1)
         logit_grads = (
             (span, chunk_gradient(raw_logits, targets - span.start, grads, stats, ctx.softmax))
-            for span, raw_logits in logit_chunks(hidden, ctx.weight, ctx.rows)
+            for span, raw_logits in logit_chunks(hidden, ctx.weight, ctx.rows, ctx.kept)
         )
-        return *backward_through_matmul(logit_grads, hidden, ctx.weight, ctx.needs_input_grad[1]), None, None, None
+        gradients = backward_through_matmul(logit_grads, hidden, ctx.weight, ctx.needs_input_grad[1])
+        return *gradients, None, None, None, None
 
 
 def partial_values(hidden: Tensor, weight: Tensor, group: Any) -> Tensor:
