@@ -29,4 +29,4 @@ def install(mode=None, transformer_engine=False):
     # The collectives really go through gloo.
     cpu.exchange_buckets_one_by_one()
     # Timing a matrix multiplication that is sized for a GPU would take a minute, and mean nothing.
-    capacity._product_flops = lambda dtype, size: 989e12
+    capacity._matmul_flops = lambda dtype, size: 989e12
