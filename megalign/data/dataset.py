@@ -10,7 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from megalign.data.cache import load_or_tokenise
-from megalign.data.groups import NO_IMAGE, NO_STOP_TOKEN, UNUSABLE, UNUSED_MEDIA, RowEncoder
+from megalign.data.groups import NO_STOP_TOKEN, UNUSABLE, RowEncoder
+from megalign.data.images.rows import NO_IMAGE, UNUSED_MEDIA
 from megalign.data.order import BatchOrder
 from megalign.data.prompts import Prompt
 from megalign.data.readers.sources import INLINE_PATH, InlineSource, find_source

@@ -20,9 +20,9 @@ from megalign.data.fields import (
     mapped_fields,
     plain_keys,
 )
-from megalign.data.images.loading import ImageLoader, looks_like_image
+from megalign.data.images.loading import ImageLoader
 from megalign.data.images.parts import image_parts, map_images
-from megalign.data.images.rows import PLACEHOLDER, RowImages, has_media_column, other_media
+from megalign.data.images.rows import RowImages, other_media
 from megalign.data.location import BadRowError, Row, RowLocation, Rows, RowWithoutNulls
 from megalign.data.prompts import Prompt, data_source_of
 from megalign.data.records import LABEL_KEYS, Answer, Record, read_prompt, read_record, read_tools
@@ -38,10 +38,6 @@ UNUSABLE = "unusable"
 """The reason given for dropping a bad row under `data.bad_rows=skip`."""
 NO_STOP_TOKEN = "a stop token"
 """What is reported as left out of a row that has a scored turn which no stop token ends."""
-UNUSED_MEDIA = "a column of images, video or audio"
-"""What is reported as left out of a row that is read as text, although it seems to have more."""
-NO_IMAGE = "an image for a placeholder"
-"""What is reported as left out of a row that spells `<image>` but has no images."""
 UNPAIRED_FORMATS = ("completion", "messages", "sharegpt")
 """The formats in which `label` judges the answer. In the others it may be a class, or the answer to a question."""
 BAD_ANSWER_LABELS = ("false", "rejected", "undesirable")
@@ -209,13 +205,13 @@ class RowEncoder:
         return EncodedRow("prompts", [[prompt]])
 
     def _record_with_images(self, record: Record, row: Row) -> tuple[Record, list[str]]:
-        """Put a row's images in its prompt and answers. Also return what `_media_warnings` finds."""
+        """Put a row's images in its prompt and answers. Also return the warnings about them."""
         answers: list[Answer] = []
         prompt, unused = record.prompt, list[str]()
         for answer in record.answers:
             if isinstance(answer, str):
                 answers.append(answer)
-                unused = self._media_warnings([], row)
+                unused = self.images.warnings([], row, self.reads_images)
             else:
                 chat, unused = self._chat_with_images(record.prompt + answer, row)
                 if answers and prompt != chat[: len(record.prompt)]:
@@ -225,7 +221,7 @@ class RowEncoder:
         return replace(record, prompt=prompt, answers=answers), unused
 
     def _chat_with_images(self, chat: list[Message], row: Row) -> tuple[list[Message], list[str]]:
-        """Put a row's images in a chat. Also return what `_media_warnings` finds."""
+        """Put a row's images in a chat. Also return the warnings about them."""
         if self.reads_images:
             if kind := other_media(chat, row):
                 raise ValueError(f"{kind} is not supported, only text and images")
@@ -238,19 +234,7 @@ class RowEncoder:
                 if self.trace
                 else "there is an image, but data.columns.images is empty, which turns images off"
             )
-        return chat, self._media_warnings(chat, row)
-
-    def _media_warnings(self, chat: list[Message], row: Row) -> list[str]:
-        """Return `[UNUSED_MEDIA]` or `[NO_IMAGE]` if a chat that has no images was probably meant to have some."""
-        if not self.images.is_enabled or image_parts(chat):
-            return []
-        if self.reads_images and any(each["role"] == "user" and PLACEHOLDER in each["content"] for each in chat):
-            return [NO_IMAGE]
-        if "images" not in self.settings.columns and not has_media_column(row):
-            return []
-        values = self.images.column(row)
-        has_images = bool(values) if self.reads_images else any(map(looks_like_image, values))
-        return [UNUSED_MEDIA] if has_images or other_media(chat, row) else []
+        return chat, self.images.warnings(chat, row, self.reads_images)
 
     def _is_marked_as_bad(self, record: Record) -> bool:
         """Return whether the label of a row that has one answer says that the answer must not be imitated."""

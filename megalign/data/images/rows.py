@@ -28,6 +28,10 @@ PLACEHOLDER = "<image>"
 """What LLaMA-Factory, verl and LLaVA write in a text where an image goes, whatever the model."""
 IMAGE_COLUMNS = ("images", "image")
 OTHER_MEDIA = ("video", "audio")
+UNUSED_MEDIA = "a column of images, video or audio"
+"""What is reported as left out of a row that is read as text, although it seems to have more."""
+NO_IMAGE = "an image for a placeholder"
+"""What is reported as left out of a row that spells `<image>` but has no images."""
 
 
 def row_folder(location: RowLocation) -> Path:
@@ -105,6 +109,21 @@ class RowImages:
             )
         remaining = iter(values)
         return map_chat_images(chat, lambda part: part if is_image_part(part) else next(remaining))
+
+    def warnings(self, chat: list[Message], row: Row, are_read: bool) -> list[str]:
+        """Return `[UNUSED_MEDIA]` or `[NO_IMAGE]` if a chat that has no images was probably meant to have some.
+
+        `are_read` says whether this run loads images at all.
+        """
+        if not self.is_enabled or image_parts(chat):
+            return []
+        if are_read and any(each["role"] == "user" and PLACEHOLDER in each["content"] for each in chat):
+            return [NO_IMAGE]
+        if "images" not in self.settings.columns and not has_media_column(row):
+            return []
+        values = self.column(row)
+        has_images = bool(values) if are_read else any(map(looks_like_image, values))
+        return [UNUSED_MEDIA] if has_images or other_media(chat, row) else []
 
     def has_places(self, chat: list[Message], row: Row) -> bool:
         """Return whether a chat has a placeholder that an image of the row's column must fill."""
