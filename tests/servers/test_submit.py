@@ -13,10 +13,12 @@ from tests.slurm.test_training import log_of
     [("vllm", ["workers.policy.nodes=1"], 1), ("sglang", [], 2)],
     ids=["worker", "colocated"],
 )
-def test_a_job_starts_its_servers_and_stops_them(engine, placement, nodes, installed, small, pytestconfig, tmp_path):
+def test_a_job_starts_its_servers_and_stops_them(
+    engine, placement, nodes, installed, small, pytestconfig, tmp_path, tmp_path_factory
+):
     output = tmp_path / "run"
-    (tmp_path / "cluster").mkdir()
-    with Cluster(unpacked(pytestconfig.cache.mkdir("slurm")), tmp_path / "cluster") as cluster:
+    # SLURM makes sockets in its folder, and a socket's path has at most 107 bytes. `tmp_path` can be too long.
+    with Cluster(unpacked(pytestconfig.cache.mkdir("slurm")), tmp_path_factory.mktemp("slurm")) as cluster:
         arguments = grpo(small(), output, *colocated(installed, engine), *placement, "slurm.attempts=1")
         before = len(cluster.processes())
         job = cluster.submit(*arguments, nodes=nodes, PYTHONPATH=str(REPOSITORY))
