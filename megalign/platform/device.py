@@ -20,6 +20,8 @@ if os.environ.get("NVIDIA_TF32_OVERRIDE", "0") != "0":
     del os.environ["NVIDIA_TF32_OVERRIDE"]
 if os.environ.pop("TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", None):
     torch.set_float32_matmul_precision("highest")
+# PyTorch's own default is TF32 in convolutions, which vision towers and recurrent layers have.
+torch.backends.cudnn.allow_tf32 = False
 
 CUDA = torch.cuda.is_available()
 BACKEND = "nccl" if CUDA else "gloo"

@@ -9,12 +9,13 @@ import torch
 from megalign.platform.device import is_out_of_memory, on_one_cpu_thread
 
 
-def test_the_tf32_that_an_ngc_image_forces_is_turned_off():
+def test_the_tf32_that_an_ngc_image_forces_and_that_convolutions_default_to_is_turned_off():
     forced = {"TORCH_ALLOW_TF32_CUBLAS_OVERRIDE": "1", "NVIDIA_TF32_OVERRIDE": "1"}
-    show = "print(torch.backends.cuda.matmul.allow_tf32, sum('TF32' in name for name in os.environ))"
+    flags = "torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32"
+    show = f"print({flags}, sum('TF32' in name for name in os.environ))"
     program = f"import os, torch; {show}; import megalign.platform.device; {show}"
     printed = subprocess.check_output([sys.executable, "-c", program], env=os.environ | forced, text=True)
-    assert printed.splitlines() == ["True 2", "False 0"]
+    assert printed.splitlines() == ["True True 2", "False False 0"]
 
 
 @pytest.mark.parametrize(
