@@ -180,7 +180,7 @@ def _build_provider(spec: ModelSpec, on_meta_device: bool) -> Any:
         "moe_grouped_gemm": spec.kernel_choice.transformer_engine or spec.kernel_choice.grouped_gemm,
         "persist_layer_norm": False,
         "moe_token_dispatcher_type": "alltoall",
-        # With this, and a token count of 0 from each microbatch, Megatron sums gradients and scales nothing.
+        # With this, Megatron sums the gradients of the microbatches and the ranks, instead of averaging them.
         "calculate_per_token_loss": True,
     }
     if spec.precision == "fp8":

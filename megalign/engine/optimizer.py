@@ -35,7 +35,7 @@ class Optimizer:
             tensor_parallel.set_defaults_if_not_set_tensor_model_parallel_attributes(parameter)
         model_config, ddp_config = chunks[0].config, _ddp_config(overlap)
         self.chunks = [DistributedDataParallel(model_config, ddp_config, chunk) for chunk in chunks]
-        model_config.finalize_model_grads_func = finalize_model_grads
+        model_config.finalize_model_grads_func = _finalize_gradients
         if overlap:
             model_config.no_sync_func = (
                 [chunk.no_sync for chunk in self.chunks] if len(chunks) > 1 else self.chunks[0].no_sync
@@ -215,6 +215,11 @@ class Optimizer:
         else:
             for group in adam.param_groups:
                 group["step"] = self.updates
+
+
+def _finalize_gradients(chunks: list[Any], _token_count: Tensor, **options: Any) -> None:
+    """Finish summing the gradients. Our losses are already means, so Megatron need not divide by a token count."""
+    finalize_model_grads(chunks, None, **options)
 
 
 def _ddp_config(overlap: bool) -> Any:

@@ -1,5 +1,6 @@
 """Compile functions into a few GPU kernels, once for all microbatch lengths."""
 
+import warnings
 from collections.abc import Callable
 from functools import wraps
 from typing import Any, cast
@@ -11,6 +12,9 @@ from megalign.platform.device import CUDA
 
 RECOMPILE_LIMIT = 256
 """A function is compiled again for each model, precision and gradient mode. PyTorch's own limit is 8."""
+
+# Inductor says this of a microbatch with few predictions. It concerns only the speed of a tiny kernel.
+warnings.filterwarnings("ignore", r"\s*Online softmax is disabled on the fly")
 
 
 def mark_dynamic(tensor: Tensor, *dimensions: int) -> Tensor:

@@ -104,7 +104,9 @@ class OutputHead:
     def _unpacked(self, names: list[str], local: Tensor) -> dict[str, Tensor]:
         """Turn [outputs, local predictions] into one [samples, scored tokens] tensor for each name."""
         gathered = self._gathered(local, self._local_predictions, len(self.tree.sources))
-        return dict(zip(names, gathered[:, on_device(self.tree.unpack)], strict=False))
+        # On a GPU, the backward pass of plain indexing would add the gradients of the padding one at a time.
+        unpacked = gathered.index_select(1, on_device(self.tree.unpack.ravel()))
+        return dict(zip(names, unpacked.view(len(gathered), *self.tree.unpack.shape), strict=False))
 
     def _gathered(self, local: Tensor, indices: NDArray[np.int64], count: int) -> Tensor:
         """Gather [outputs, local] from the context-parallel ranks into [outputs, count + 1].
