@@ -6,6 +6,7 @@ from functools import partial
 from typing import NamedTuple
 
 from megalign.bridge.model_spec import ModelSpec
+from megalign.bridge.settings import Parallel
 from megalign.engine.cost import CostEstimate
 from megalign.engine.settings import INFERENCE_TOKENS, Optim, Tokens
 from megalign.engine.workload import TowerWorkload, Workload
@@ -16,6 +17,8 @@ SIZES = sorted(size << doublings for size in (256, 384) for doublings in range(1
 """The sizes to choose from, in tokens for each context-parallel rank."""
 CPU_TOKENS, GPU_TOKENS, PIPELINE_TOKENS = 1024, 16384, 4096
 """Larger microbatches run no faster. A pipeline needs smaller ones, since its bubble grows as they get fewer."""
+SMALL_LAYER_PARAMETERS = 2**25
+"""A GPU computes a smaller layer faster than the host launches its kernels, unless it gets twice `GPU_TOKENS`."""
 USABLE = 0.85
 """The fraction of the memory to fill. The rest is for CUDA, NCCL, fragmentation and errors in the estimate."""
 
@@ -39,9 +42,17 @@ def choose_size(tokens: Tokens, limit: Tokens, cost_at: Callable[[int], CostEsti
         sizes = [size * smallest.parallel.cp for size in SIZES]
         fitting = bisect_left(sizes, True, key=lambda size: cost_at(size).peak_memory.total > USABLE * memory)
         limit = sizes[max(0, fitting - 1)]
-    gpu_target = PIPELINE_TOKENS if smallest.parallel.pp > 1 else GPU_TOKENS
-    target = gpu_target if smallest.work.on_gpu else CPU_TOKENS
-    return MicrobatchSize(min(limit, target * smallest.parallel.cp), limit)
+    return MicrobatchSize(min(limit, _fastest_size(smallest.work, smallest.parallel) * smallest.parallel.cp), limit)
+
+
+def _fastest_size(work: Workload, parallel: Parallel) -> int:
+    """Return the tokens for each context-parallel rank beyond which a microbatch runs no faster."""
+    if not work.on_gpu:
+        return CPU_TOKENS
+    if parallel.pp > 1:
+        return PIPELINE_TOKENS
+    layer_parameters = work.model.active_parameters / len(work.model.layers) / parallel.tp
+    return 2 * GPU_TOKENS if layer_parameters < SMALL_LAYER_PARAMETERS else GPU_TOKENS
 
 
 def size_for_engine(spec: ModelSpec, optim: Optim, tokens: Tokens, limit: Tokens) -> MicrobatchSize:

@@ -51,6 +51,21 @@ def test_a_prefix_that_saves_too_little_for_flex_attention_is_not_shared(prompt,
     assert len(tree.tokens) == computed
 
 
+@pytest.mark.parametrize(
+    ("name", "layout", "tokens"),
+    [
+        ("Qwen3-0.6B", {}, 32768),
+        ("Qwen3-0.6B", {"pp": 2}, 4096),
+        ("Llama 3.1 8B", {"tp": 4}, 16384),
+        ("Llama 3.1 8B", {"tp": 8}, 32768),
+    ],
+)
+def test_small_layers_get_larger_microbatches_on_a_gpu(name, layout, tokens):
+    work = Workload(read_architecture(AutoConfig.for_model(**MODELS[name])), None, 2, reference=False, on_gpu=True)
+    cost = CostEstimate(work, Parallel(**layout, dp=4), 0)
+    assert choose_size("auto", "auto", lambda size: replace(cost, tokens=size), 80 * 2**30).tokens == tokens
+
+
 def test_the_size_follows_the_memory_and_a_number_is_taken_as_it_is():
     model = read_architecture(AutoConfig.for_model(**MODELS["Llama 3.1 8B"]))
     cost = CostEstimate(Workload(model, None, 2, reference=False, on_gpu=True), Parallel(tp=2, dp=4), 0)
