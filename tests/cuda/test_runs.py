@@ -91,6 +91,8 @@ def train_with_and_without_offloading(runs):
     from megalign.training import build
 
     engines, held, step = [], [], Engine.step
+    # A GPU's atomic additions come in any order, and in bf16 two runs would then differ by more than the tolerance.
+    torch.use_deterministic_algorithms(REAL, warn_only=True)
 
     def remember(*args, make=build.build_engine, **options):
         engines.append(make(*args, **options))
