@@ -62,7 +62,7 @@ benchmark-host: setup
 
 # It runs in the environment at hand, such as an NGC container's: make benchmark-gpu BIN=/usr/bin
 benchmark-gpu:
-	CUDA_VISIBLE_DEVICES=0 $(BIN)/python -m pytest -q tests/cuda tests/engine tests/platform/test_kernels.py
+	CUDA_VISIBLE_DEVICES=0 $(BIN)/python -m pytest -q tests/cuda tests/engine tests/modeling tests/platform/test_kernels.py
 	CUDA_VISIBLE_DEVICES=0 $(BIN)/python -m benchmarks.gpu
 
 benchmark-judge: setup

@@ -101,9 +101,9 @@ FUSED_LINEAR_KERNELS = ("transformer_engine", "grouped_gemm", "gradient_accumula
 
 
 class Kernels(Settings):
-    attention: Literal["auto", "flash", "flex", "tiled"] = "auto"
-    """The attention kernel on a GPU. `flash` runs the microbatches that share no prefix, and leaves the others to
-    `flex`, which is FlexAttention. `tiled` is plain matrix multiplications in fp32. See
+    attention: Literal["auto", "cudnn", "flash", "flex", "tiled"] = "auto"
+    """The attention kernel on a GPU. `cudnn` and `flash` run the microbatches that share no prefix, and leave the
+    others to `flex`, which is FlexAttention. `tiled` is plain matrix multiplications in fp32. See
     docs/parallelism.md#attention."""
     transformer_engine: bool | Literal["auto"] = "auto"
     """Use Transformer Engine's linear layers and grouped GEMMs; attention, norms and packing stay as they are. `auto`

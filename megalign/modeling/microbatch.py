@@ -17,7 +17,7 @@ from megalign.modeling.attention.flex import BLOCK, tree_attention, tree_masks
 from megalign.modeling.attention.kernels import CpuFlashKernel, TiledKernel
 from megalign.modeling.attention.segmented import Kernel, ScoreParams, SegmentIndices, TreeAttention, with_all_keys
 from megalign.modeling.attention.selection import AttentionChoice
-from megalign.modeling.attention.varlen import VarlenAttention
+from megalign.modeling.attention.varlen import CudnnAttention, FlashAttention
 from megalign.modeling.context_parallel import BLOCKS_PER_RANK, local_segments, partition_tokens, token_positions
 from megalign.modeling.images import ImageInputs, PassFeatures
 from megalign.modeling.recurrent.tree_scan import ScanPlan
@@ -188,8 +188,10 @@ class MetadataBuilder:
             )
 
         def over(segments: Sequence[Segment]) -> Attend:
+            if self.attention.unshared == "cudnn" and is_varlen:
+                return CudnnAttention(segments)
             if self.attention.unshared and is_varlen:
-                return VarlenAttention(self.attention.unshared, segments)
+                return FlashAttention(self.attention.unshared, segments)
             kernel = CpuFlashKernel() if self.attention.tree == "cpu" else TiledKernel()
             return self._by_segment(kernel, self._local_indices(segments, tokens_by_rank))
 

@@ -6,11 +6,14 @@ pip cannot install Megatron-Bridge along with the other packages, so a user inst
 from importlib import metadata
 from importlib.util import find_spec
 
+from packaging.version import Version
+
 from megalign import __version__
 from megalign.errors import UserError
 
 REQUIRED = ("torch", "transformers", "megatron-core", "megatron-bridge", "nvidia-modelopt")
-OPTIONAL = ("transformer-engine", "apex", "nvidia-pytriton")
+OPTIONAL = ("transformer-engine", "apex", "nvidia-cudnn-frontend", "nvidia-pytriton")
+MIN_CUDNN_FRONTEND = "1.35"
 INSTALL_BRIDGE = "pip install --no-deps megatron-bridge==0.8.0"
 
 
@@ -26,6 +29,12 @@ def require_bridge() -> None:
     """Raise if Megatron-Bridge is not installed. This imports nothing, so a command can call it before slow work."""
     if not (find_spec("megatron") and find_spec("megatron.bridge")):
         raise NoBridgeError(f"Megatron-Bridge is not installed. Install it with: {INSTALL_BRIDGE}")
+
+
+def has_cudnn_attention() -> bool:
+    """Return whether `nvidia-cudnn-frontend` is installed in a version that has our attention operator."""
+    version = versions()["nvidia-cudnn-frontend"]
+    return version is not None and Version(version) >= Version(MIN_CUDNN_FRONTEND)
 
 
 def versions() -> dict[str, str | None]:

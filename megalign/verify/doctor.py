@@ -56,7 +56,7 @@ def run_checks() -> list[DoctorCheck]:
 def _optional_kernels(folder: str) -> dict[str, dict[str, Any] | str]:
     """Map each optional kernel's key to the engine's arguments that select it, or to why it cannot run here."""
     model, choices = HfCheckpoint.open(folder).architecture, dict[str, dict[str, Any] | str]()
-    for kernel in ("flex", "flash"):
+    for kernel in ("flex", "flash", "cudnn"):
         arguments = {"kernels": Kernels(attention=kernel), "share_prefixes": kernel == "flex"}
         choices[f"kernels.attention={kernel}"] = unsupported_reason(kernel, model, "auto", 1) or arguments
     for package in MODULES:

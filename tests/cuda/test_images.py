@@ -31,6 +31,7 @@ def test_in_bf16_an_image_stays_bidirectional_when_no_prefix_is_shared(tiny_visi
     """Such a microbatch would otherwise go to flash attention, which is only causal."""
     folder = tiny_vision("gemma3")
     options = {"vision": Vision(train="projector"), "precision": "bf16", "share_prefixes": False}
+    options["kernels"] = Kernels(attention="flash")
     ((((_, gradients, _), _),),) = on_gpus({}, train_each, {}, [(folder, groups_of(folder), options)])
     wanted = expected_steps(folder)[0][1]
     found, wanted = (np.concatenate([each[name].ravel() for name in gradients]) for each in (gradients, wanted))

@@ -7,9 +7,10 @@ import pytest
 import torch
 
 from megalign import Kernels, Loss, Optim, Sample
+from megalign.platform.packages import has_cudnn_attention
 from megalign.recipes import RECIPES
 from tests import reference
-from tests.cuda.gpus import on_gpus
+from tests.cuda.gpus import REAL, on_gpus
 from tests.engine.test_parity import TOLERANCES, differences
 from tests.models import random_steps
 from tests.ranks import arrays, engine_for, layout_name
@@ -36,7 +37,7 @@ SPARSE = [Case("dpo", "qwen3_moe"), Case("sft", "gpt_oss", recompute=True)]
 FEATURES = [
     Case("dpo", "qwen3", "bf16", "auto"),
     Case("sft", "qwen3", "bf16", "flash", share=False, recompute=True),
-    Case("sft", "mistral", "bf16", "auto", share=False),
+    Case("sft", "mistral", "bf16", "flash", share=False),
     Case("dpo", "llama3", attention="auto"),
     *(Case("sft", family) for family in ("gemma2", "gemma3_text", "deepseek_v3", "glm4_moe", "olmo2", "smollm3")),
 ]
@@ -51,6 +52,7 @@ LAUNCHES = [
     ({}, True, [*ROUTERS, *DENSE], True),
     ({}, False, DENSE, False),
     ({}, False, SPARSE, False),
+    ({}, False, [Case("sft", family, "bf16", "cudnn", share=False) for family in ("qwen3", "mistral")], False),
     *(({}, False, FEATURES[start::3], False) for start in range(3)),
     ({}, False, [*RECURRENT, Case("sft", "qwen3_next"), Case("sft", "phi3", "bf16", "flash", share=False)], False),
     ({}, False, OWN_ATTENTION, False),
@@ -104,6 +106,8 @@ def test_steps_on_the_gpu_match_transformers(layout, transformer_engine, cases, 
         sizes = LATENT_SIZES if case.family in ("deepseek_v3", "glm_moe_dsa") else SIZES
         return tiny(case.family, dtype=torch.bfloat16 if case.precision == "bf16" else torch.float32, **sizes)
 
+    if cases[0].attention == "cudnn" and not (REAL and has_cudnn_attention()):
+        pytest.skip("cuDNN's attention needs a real GPU and nvidia-cudnn-frontend")
     given = [(case, folder_of(case)) for case in cases]
     first, *_ = on_gpus(layout, train_cases, layout, given, transformer_engine=transformer_engine)
     misses = {}

@@ -15,9 +15,11 @@ from megalign.engine.tree import build_tree
 from megalign.modeling.attention import flex, kernels
 from megalign.modeling.attention.kernels import CpuFlashKernel, TiledKernel
 from megalign.modeling.attention.segmented import ScoreParams, SegmentIndices, TreeAttention
+from megalign.modeling.attention.varlen import CudnnAttention, FlashAttention
 from megalign.modeling.context_parallel import local_segments, partition_tokens
 from megalign.modeling.segments import split_at_bidirectional
 from megalign.platform.device import CUDA, device
+from megalign.platform.packages import has_cudnn_attention
 from tests import strategies
 
 HEADS, GROUPS, WIDTH, VALUE_WIDTH, SCALE = 6, 2, 16, 8, 0.2
@@ -77,6 +79,25 @@ def test_the_cpus_flash_attention_matches_sdpa(window, share, dtype, tolerance, 
     monkeypatch.setattr(kernels, "CPU_TILE", tile)
     tree = prompt_with_answers(prompt, share=share)
     assert_matches_sdpa(CpuFlashKernel(), tree, window, torch.empty(0, dtype=dtype), tolerance)
+
+
+@pytest.mark.parametrize("window", [None, 1, 40])
+@pytest.mark.parametrize("kernel", ["flash", "cudnn"])
+@pytest.mark.parametrize("width", [16, 64, 96, 128])
+@pytest.mark.skipif(not CUDA, reason="it needs a real GPU")
+def test_the_variable_length_kernels_match_sdpa(kernel, window, width):
+    if kernel == "cudnn" and not (has_cudnn_attention() and torch.cuda.get_device_capability() >= (9, 0)):
+        pytest.skip("it needs nvidia-cudnn-frontend and a Hopper GPU")
+    segments = build_tree([Sample(np.full(n, n), np.zeros(n)) for n in (1, 2, 77, 300, 1100)], False, 128).segments
+    torch.manual_seed(0)
+    shapes = [(segments[-1].stop, heads, width) for heads in (HEADS, GROUPS, GROUPS)]
+    q, k, v = tensors = [torch.randn(shape).bfloat16().float().requires_grad_() for shape in shapes]
+    expected = torch.cat([sdpa(q[each.path], k[each.path], v[each.path], window) for each in segments])
+    attention = CudnnAttention(segments) if kernel == "cudnn" else FlashAttention(kernel, segments)
+    on_gpu = (each.to(device(), torch.bfloat16) for each in tensors)
+    actual, grad = attention(*on_gpu, None, ScoreParams(SCALE, window)).float().cpu(), torch.randn_like(expected)
+    results = [torch.cat([out, *torch.autograd.grad(out, tensors, grad)], 1) for out in (actual, expected)]
+    assert (results[0] - results[1]).norm() < 1e-2 * results[1].norm()
 
 
 @pytest.mark.parametrize("window", [None, 20])

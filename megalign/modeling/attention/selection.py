@@ -9,6 +9,7 @@ import torch
 from megalign.errors import UserError
 from megalign.hf.architecture import Architecture
 from megalign.platform.device import CUDA, dtype_of
+from megalign.platform.packages import MIN_CUDNN_FRONTEND, has_cudnn_attention
 
 DISPLAY_NAMES = {
     "cpu": "PyTorch's flash attention for the CPU",
@@ -16,6 +17,7 @@ DISPLAY_NAMES = {
     "flex": "FlexAttention",
     "flash": "flash attention 2",
     "flash3": "flash attention 3",
+    "cudnn": "cuDNN's attention",
 }
 
 
@@ -25,7 +27,7 @@ class AttentionChoice:
 
     tree: Literal["cpu", "tiled", "flex"]
     """The kernel that can run any microbatch."""
-    unshared: Literal["flash", "flash3"] | None = None
+    unshared: Literal["flash", "flash3", "cudnn"] | None = None
     """A faster kernel for the microbatches that share no prefix."""
 
     def describe(self) -> str:
@@ -35,19 +37,22 @@ class AttentionChoice:
 
 
 def unsupported_reason(kernel: str, model: Architecture, precision: str, cp: int) -> str | None:
-    """Return the reason why `flex` or `flash` cannot run this model on this device, or None if it can."""
+    """Return the reason why `flex`, `flash` or `cudnn` cannot run this model on this device, or None if it can."""
     widths = [width for each in model.attentions for width in (each.head_dim, each.value_head_dim)]
-    is_flash = kernel == "flash"
+    is_varlen, is_cudnn = kernel != "flex", kernel == "cudnn"
     if not CUDA or torch.cuda.get_device_capability() < (8, 0):
         return "it needs an Ampere or later GPU"
     obstacles = {
         "it needs heads that are 16 to 256 wide, in multiples of 8": any(
             width % 8 or not 16 <= width <= 256 for width in widths
         ),
-        "it does not run in fp32": is_flash and dtype_of(precision) == torch.float32,
-        "it has no soft cap and no attention sinks": is_flash and (model.sinks or model.attention_cap is not None),
-        "it needs values that are no wider than the keys": is_flash and model.value_head_dim > model.head_dim,
-        "it does not run under context parallelism": is_flash and cp > 1,
+        "it does not run in fp32": is_varlen and dtype_of(precision) == torch.float32,
+        "it has no soft cap and no attention sinks": is_varlen and (model.sinks or model.attention_cap is not None),
+        "it needs values that are no wider than the keys": is_varlen and model.value_head_dim > model.head_dim,
+        "it does not run under context parallelism": is_varlen and cp > 1,
+        "it needs a Hopper or later GPU": is_cudnn and torch.cuda.get_device_capability() < (9, 0),
+        "it needs heads that are at most 128 wide": is_cudnn and max(widths, default=0) > 128,
+        f"it needs nvidia-cudnn-frontend {MIN_CUDNN_FRONTEND} or later": is_cudnn and not has_cudnn_attention(),
     }
     return next((reason for reason, holds in obstacles.items() if holds), None)
 
@@ -65,7 +70,12 @@ def choose_attention(requested: str, model: Architecture, precision: str, cp: in
         return AttentionChoice("cpu" if cpu_flash_fits else "tiled")
     if requested == "tiled" or (requested == "auto" and (dtype_of(precision) == torch.float32 or not can_run("flex"))):
         return AttentionChoice("tiled")
+    if requested == "cudnn":
+        return AttentionChoice("flex", "cudnn")
     if requested == "flex" or not can_run("flash"):
         return AttentionChoice("flex")
     is_hopper = torch.cuda.get_device_capability()[0] == 9
-    return AttentionChoice("flex", "flash3" if is_hopper and find_spec("flash_attn_interface") else "flash")
+    if is_hopper and find_spec("flash_attn_interface"):
+        return AttentionChoice("flex", "flash3")
+    # Flash attention 2 does not use Hopper's matrix instructions, so FlexAttention is faster there.
+    return AttentionChoice("flex") if is_hopper and requested == "auto" else AttentionChoice("flex", "flash")

@@ -23,6 +23,7 @@ def install(mode=None, transformer_engine=False):
         stand_in.install()
 
     import megalign.platform.patches.import_megatron  # noqa: F401
+    from megalign.modeling.attention import selection
     from megalign.platform import capacity
     from megalign.platform.patches import cpu
 
@@ -30,3 +31,5 @@ def install(mode=None, transformer_engine=False):
     cpu.exchange_buckets_one_by_one()
     # Timing a matrix multiplication that is sized for a GPU would take a minute, and mean nothing.
     capacity._matmul_flops = lambda dtype, size: 989e12
+    # cuDNN has no stand-in.
+    selection.has_cudnn_attention = lambda: False
