@@ -296,22 +296,27 @@ class CostEstimate:
 
     def _head_bytes(self) -> float:
         """Return the bytes of the head's working tensors: a few copies of its input, and chunks of logits."""
-        model, element_bytes, tokens = self.work.model, self.work.element_bytes, self.tokens / self.parallel.cp
-        vocabulary = model.vocab_size / self.parallel.tp if model.has_lm_head else 0
-        if self.work.on_gpu:
-            # A chunk's logits and their gradient are still there while the next chunk's are made.
-            chunks = (4 if self.work.teachers else 3) * element_bytes * tokens * min(GPU_HEAD_COLUMNS, vocabulary)
-        else:
-            chunks = 12 * min(HOST_CHUNK_ELEMENTS, vocabulary * tokens)
-        return tokens * model.hidden_size * (2 * element_bytes + 4) + chunks
+        work, tokens = self.work, self.tokens / self.parallel.cp
+        # A chunk's logits and their gradient are still there while the next chunk's are made.
+        chunks = 4 if work.teachers and work.on_gpu else 3
+        return tokens * work.model.hidden_size * (2 * work.element_bytes + 4) + chunks * self._logit_chunk_bytes()
+
+    def _logit_chunk_bytes(self) -> float:
+        work, tokens = self.work, self.tokens / self.parallel.cp
+        vocabulary = work.model.vocab_size / self.parallel.tp if work.model.has_lm_head else 0
+        if work.on_gpu:
+            return work.element_bytes * tokens * min(GPU_HEAD_COLUMNS, vocabulary)
+        return 4 * min(HOST_CHUNK_ELEMENTS, vocabulary * tokens)
 
     def _kept_logits_bytes(self) -> float:
-        """Return the bytes of the logits that the head keeps for its backward pass, if every token is scored."""
+        """Return what the logits that are kept for the backward pass add to `_head_bytes`, if every token is scored."""
         work = self.work
         if self.recompute or work.teachers or not work.model.has_lm_head:
             return 0
         logits = self.tokens / self.parallel.cp * work.model.vocab_size / self.parallel.tp
-        return min(logits * work.element_bytes, GPU_KEPT_LOGITS_BYTES if work.on_gpu else HOST_KEPT_LOGITS_BYTES)
+        kept = min(logits * work.element_bytes, GPU_KEPT_LOGITS_BYTES if work.on_gpu else HOST_KEPT_LOGITS_BYTES)
+        # Two of the head's working chunks are among them.
+        return max(0, kept - 2 * self._logit_chunk_bytes())
 
     def _layer_bytes(self) -> float:
         """Return the bytes of the tensors that exist only while one layer runs."""
