@@ -18,7 +18,7 @@ from megalign.platform.packages import has_cudnn_attention
 from tests.models import tiny_config, tiny_tokenizer
 
 SHAPES = {"0.6B": "Qwen3-0.6B", "4B": "Qwen3-4B, 18 layers", "tiny": "tiny"}
-KERNELS = ["auto", "flash", *(["cudnn"] if has_cudnn_attention() else [])]
+KERNELS = ["flex", "flash", *(["cudnn"] if has_cudnn_attention() else [])]
 TOLERANCE, BATCH, TEMPLATE_TOKENS = 5e-2, 8, 20
 
 
@@ -92,7 +92,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=["0.6B", "4B"])
     parser.add_argument("--methods", nargs="+", choices=["sft", "dpo"], default=["sft", "dpo"])
-    parser.add_argument("--attention", nargs="+", default=KERNELS, help="the kernels for SFT")
+    parser.add_argument("--attention", nargs="+", default=KERNELS, help="the kernels to compare in SFT")
     parser.add_argument("--tokens", type=int, default=4096, help="the length of a row")
     parser.add_argument("--steps", type=int, default=6, help="the first is not counted")
     args = parser.parse_args()
