@@ -32,7 +32,7 @@ def require_bridge() -> None:
 
 
 def has_cudnn_attention() -> bool:
-    """Return whether `nvidia-cudnn-frontend` is installed in a version that has our attention operator."""
+    """Return whether `nvidia-cudnn-frontend` is installed in a version that has `sdpa_torch`."""
     version = versions()["nvidia-cudnn-frontend"]
     return version is not None and Version(version) >= Version(MIN_CUDNN_FRONTEND)
 

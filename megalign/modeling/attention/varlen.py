@@ -18,7 +18,7 @@ from megalign.modeling.segments import Segment
 from megalign.platform.device import on_device
 
 MIN_CUDNN_SEQUENCES, MIN_CUDNN_LENGTH = 8, 1024
-"""The smallest number of sequences, and the smallest bound on their length, that cuDNN is told of."""
+"""The smallest number of sequences, and the smallest bound on their length, that are passed to cuDNN."""
 
 
 @cache
@@ -60,7 +60,7 @@ class CudnnAttention:
     """The attention of one microbatch, from NVIDIA's package `nvidia-cudnn-frontend`.
 
     cuDNN builds a plan for each number of sequences and each bound on their length. Both are rounded up to a power of
-    two, so that microbatches share their plans.
+    two, so that microbatches share their plans. The backward pass also needs a new plan for each total of tokens.
     """
 
     def __init__(self, segments: Sequence[Segment]) -> None:
