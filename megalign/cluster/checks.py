@@ -3,8 +3,6 @@
 from dataclasses import replace
 from pathlib import Path
 
-from huggingface_hub import snapshot_download
-
 from megalign.bridge.layout import check_layout
 from megalign.bridge.settings import Kernels
 from megalign.cluster.allocation import Allocation, WorkerStep
@@ -14,7 +12,8 @@ from megalign.config.run import RunConfig
 from megalign.data.readers.sources import find_source
 from megalign.errors import UserError, explain_read_errors
 from megalign.generation.launching.settings import INFERENCE_SERVERS
-from megalign.hf.checkpoint import SMALL_FILES, HfCheckpoint, locate_model
+from megalign.hf.checkpoint import HfCheckpoint
+from megalign.hf.hub import download_model, locate_model
 from megalign.monitoring.trackers import check_trackers
 from megalign.platform.kernels import check_requested
 from megalign.platform.packages import require_bridge
@@ -61,7 +60,7 @@ def check_job(allocation: Allocation, has_dependency: bool, fetch: bool) -> bool
     for key, name in on_the_hub.items():
         if pending or key.startswith(("rewards", "workers.policy")) or (key == "model" and run.rollout.colocated):
             with explain_read_errors(f"{key}={name}"):
-                snapshot_download(name, allow_patterns=[*SMALL_FILES, "model*.safetensors"])
+                download_model(name)
     return unfinished
 
 

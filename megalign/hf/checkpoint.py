@@ -14,22 +14,20 @@ from typing import Any, Self
 
 import numpy as np
 import torch
-from huggingface_hub import hf_hub_download, snapshot_download
-from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
-from huggingface_hub.utils.tqdm import disable_progress_bars
 from safetensors import safe_open
 from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from megalign.data.chat import ChatEncoder
 from megalign.data.images.processor import ImageProcessor, processor_template
-from megalign.errors import UserError, explain_read_errors, first_line
+from megalign.errors import UserError, explain_read_errors
 from megalign.hf.architecture import EMBEDDING, LM_HEAD, SCORE_HEAD, Architecture
 from megalign.hf.config import is_multimodal, language_model_config, quantization_of
 from megalign.hf.families import ALIASES, FAMILIES, VISION_FAMILIES, refusal
+from megalign.hf.hub import locate_model, locate_weight_file
 from megalign.hf.quantized import VALUES, check_format, dequantized_shape
 from megalign.hf.read_architecture import UnsupportedError, read_architecture
-from megalign.hf.run_checkpoints import description_folder, folder_with_weights
+from megalign.hf.run_checkpoints import folder_with_weights
 from megalign.hf.settings import RewardHead
 from megalign.hf.stored import Naming, StoredTensor, group_parts
 from megalign.hf.turns import find_turn_ends
@@ -38,9 +36,6 @@ from megalign.hf.vision.architecture import VisionArchitecture
 CONFIG = "config.json"
 WEIGHTS_FILE = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
-SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken"]
-OPTIONAL_FILES = ["*.md", "*.yaml", "*.model.v*", "LICEN[CS]E*", "NOTICE*", "COPYING*"]
-"""Files that no run needs, but which an export keeps."""
 TOKENIZER_FILES = ["tokenizer.json", "tokenizer.model", "tokenizer_config.json"]
 GENERATION_CONFIG = "generation_config.json"
 MODELOPT_FILE = "hf_quant_config.json"
@@ -374,16 +369,7 @@ class HfCheckpoint:
         """Return the local path of a weight file, after downloading it if the model is on the hub."""
         if Path(file).name != file:
             raise UserError(f"{self.folder / WEIGHTS_INDEX} names a file outside its folder: {file}")
-        if (self.folder / file).is_file():
-            return self.folder / file
-        if not Path(self.name).expanduser().is_dir():
-            with explain_read_errors(f"{file} of {self.name}"):
-                try:
-                    # A snapshot's folder is named for its commit, so the weights belong to the config that we read.
-                    return Path(hf_hub_download(self.name, file, revision=self.folder.name))
-                except EntryNotFoundError:
-                    pass
-        raise UserError(f"model {self.name} has no {file}; only safetensors weights are read, never pickled ones")
+        return locate_weight_file(self.name, self.folder, file)
 
 
 def stored_reward_head(config: PreTrainedConfig, name: str) -> RewardHead | None:
@@ -405,25 +391,3 @@ def _dequantized_shapes(tensors: Mapping[str, StoredTensor]) -> dict[str, list[i
         name: dequantized_shape({part: shapes[stored_name] for part, (_, stored_name) in tensor.parts.items()})
         for name, tensor in tensors.items()
     }
-
-
-def locate_model(name: str, trust_remote_code: bool) -> Path:
-    """Return a model's local folder. For a model on the hub, download all that is needed except the weights.
-
-    For a run's checkpoint, return the folder that has its config and its tokenizer.
-    """
-    path = Path(name).expanduser()
-    if path.is_dir():
-        return description_folder(path) or path
-    if path.exists() or name.startswith(("/", ".", "~")) or name.count("/") > 1:
-        raise UserError(f"model {name} was not found: there is no such folder")
-    try:
-        with disable_progress_bars():
-            patterns = [*SMALL_FILES, "*.py"] if trust_remote_code else SMALL_FILES
-            try:
-                return Path(snapshot_download(name, allow_patterns=[*patterns, *OPTIONAL_FILES]))
-            except LocalEntryNotFoundError:
-                # The hub cannot be reached, and the cache may lack only optional files.
-                return Path(snapshot_download(name, allow_patterns=patterns, local_files_only=True))
-    except Exception as error:
-        raise UserError(f"model {name} was not found, as a folder or on the hub ({first_line(error)})") from error

@@ -14,7 +14,8 @@ from megalign.data.chat import ChatEncoder
 from megalign.data.template import MARKED_TURN, QUESTION
 from megalign.errors import UserError, explain_read_errors
 from megalign.hf.architecture import EMBEDDING, LM_HEAD
-from megalign.hf.checkpoint import EMBEDDING_SAMPLE_ROWS, HfCheckpoint, locate_model
+from megalign.hf.checkpoint import EMBEDDING_SAMPLE_ROWS, HfCheckpoint
+from megalign.hf.hub import locate_model
 from megalign.hf.turns import TOOLS, find_markers
 
 MAX_TEMPLATE_BYTES = 2**20

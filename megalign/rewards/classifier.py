@@ -16,7 +16,8 @@ from megalign.data.fields import Message, content_text
 from megalign.data.images.processor import processor_template
 from megalign.data.prompts import Prompt, last_question
 from megalign.errors import RewardError, UserError, explain_read_errors, first_line
-from megalign.hf.checkpoint import TOKENIZER_FILES, locate_model, stored_reward_head
+from megalign.hf.checkpoint import TOKENIZER_FILES, stored_reward_head
+from megalign.hf.hub import locate_model
 from megalign.hf.run_checkpoints import description_folder, folder_with_weights
 from megalign.hf.settings import RewardHead
 from megalign.platform.device import device, dtype_of, is_out_of_memory, without_cudnn_attention

@@ -119,7 +119,7 @@ def test_a_hub_models_licence_is_fetched_but_not_required(online, source, tmp_pa
             (snapshot / file).symlink_to(source / file)
         return snapshot
 
-    with mock.patch("megalign.hf.checkpoint.snapshot_download", download):
+    with mock.patch("megalign.hf.hub.snapshot_download", download):
         exported = config_files(HfCheckpoint.open("someone/model"), torch.float32)
     assert exported.keys() & {*KEPT, *LEFT_OUT} == (set(KEPT) if online else {"tokenizer.model", "params.json"})
 
