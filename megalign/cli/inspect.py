@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from megalign.data.dataset import Dataset
     from megalign.data.images.image import ImageSpan
     from megalign.data.sample import Sample
+    from megalign.hf.architecture import Architecture
 
 BINS = 8
 BAR_WIDTH = 30
@@ -66,7 +67,7 @@ def inspect(
                 typer.secho(f"{place}: {len(branch.tokens)} tokens, {branch.scored} «scored»{values}", bold=True)
                 typer.echo(_mark_scored_tokens(branch, tokenizer) + "\n")
     for name, dataset in data.named().items():
-        print(f"{name}: {dataset.summary()}", *_details(dataset, run), sep="\n  ")
+        print(f"{name}: {dataset.summary()}", *_details(dataset, run, checkpoint.architecture), sep="\n  ")
 
 
 def _inherited_settings(run: "RunConfig") -> dict[str, Any]:
@@ -114,7 +115,7 @@ def _printable(text: str) -> str:
     return "".join(char if char.isprintable() or char in "\n\t" else ascii(char)[1:-1] for char in text)
 
 
-def _details(dataset: "Dataset", run: "RunConfig") -> Iterator[str]:
+def _details(dataset: "Dataset", run: "RunConfig", model: "Architecture") -> Iterator[str]:
     """Yield the lines that describe a dataset: what was dropped, a histogram of lengths, and prefix sharing."""
     import numpy as np
 
@@ -135,7 +136,7 @@ def _details(dataset: "Dataset", run: "RunConfig") -> Iterator[str]:
         bar = "#" * math.ceil(BAR_WIDTH * count / counts.max())
         yield f"{start:>9,} to {start + width - 1:<9,} {bar:{BAR_WIDTH}} {count:,}"
     if not run.online:
-        yield _describe_prefix_sharing(dataset, run)
+        yield _describe_prefix_sharing(dataset, run, model)
 
 
 def _describe_images(dataset: "Dataset") -> str:
@@ -152,20 +153,20 @@ def _describe_images(dataset: "Dataset") -> str:
     )
 
 
-def _describe_prefix_sharing(dataset: "Dataset", run: "RunConfig") -> str:
+def _describe_prefix_sharing(dataset: "Dataset", run: "RunConfig", model: "Architecture") -> str:
     """Report what prefix sharing saves, by packing the first steps as a single replica would."""
     from megalign.data.sample import flatten_groups
     from megalign.engine.packing import Packer
-    from megalign.engine.sizing import GPU_TOKENS, SIZES
+    from megalign.engine.sizing import SIZES, fastest_gpu_size
     from megalign.engine.tree import computed_spans
 
     order = dataset.order(run.train.batch_size, run.data.shuffle, run.seed)
     share = run.train.share_prefixes
     steps = min(MEASURED_STEPS, order.steps_per_epoch)
     tokens = scored = computed = 0
-    # The device that will train is unknown here, so `auto` is taken to have room for any shared prefix.
+    # The device that will train is unknown here, so `auto` is taken to be a GPU with room for any shared prefix.
     microbatch_tokens, max_tokens = run.train.microbatch_tokens, run.train.max_microbatch_tokens
-    budget = GPU_TOKENS if microbatch_tokens == "auto" else microbatch_tokens
+    budget = fastest_gpu_size(model, run.parallel) if microbatch_tokens == "auto" else microbatch_tokens
     auto_limit = SIZES[-1] if microbatch_tokens == "auto" else 0
     packer = Packer(budget, share, limit=auto_limit if max_tokens == "auto" else max_tokens)
     for step in range(1, steps + 1):

@@ -10,6 +10,7 @@ from megalign.bridge.settings import Parallel
 from megalign.engine.cost import CostEstimate
 from megalign.engine.settings import INFERENCE_TOKENS, Optim, Tokens
 from megalign.engine.workload import TowerWorkload, Workload
+from megalign.hf.architecture import Architecture
 from megalign.platform import ranks
 from megalign.platform.device import dtype_of, has_device_memory
 
@@ -42,17 +43,17 @@ def choose_size(tokens: Tokens, limit: Tokens, cost_at: Callable[[int], CostEsti
         sizes = [size * smallest.parallel.cp for size in SIZES]
         fitting = bisect_left(sizes, True, key=lambda size: cost_at(size).peak_memory.total > USABLE * memory)
         limit = sizes[max(0, fitting - 1)]
-    return MicrobatchSize(min(limit, _fastest_size(smallest.work, smallest.parallel) * smallest.parallel.cp), limit)
+    work, parallel = smallest.work, smallest.parallel
+    fastest = fastest_gpu_size(work.model, parallel) if work.on_gpu else CPU_TOKENS * parallel.cp
+    return MicrobatchSize(min(limit, fastest), limit)
 
 
-def _fastest_size(work: Workload, parallel: Parallel) -> int:
-    """Return the tokens for each context-parallel rank beyond which a microbatch runs no faster."""
-    if not work.on_gpu:
-        return CPU_TOKENS
+def fastest_gpu_size(model: Architecture, parallel: Parallel) -> int:
+    """Return the number of tokens beyond which a microbatch runs no faster on GPUs."""
     if parallel.pp > 1:
-        return PIPELINE_TOKENS
-    layer_parameters = work.model.active_parameters / len(work.model.layers) / parallel.tp
-    return 2 * GPU_TOKENS if layer_parameters < SMALL_LAYER_PARAMETERS else GPU_TOKENS
+        return PIPELINE_TOKENS * parallel.cp
+    layer_parameters = model.active_parameters / len(model.layers) / parallel.tp
+    return (2 * GPU_TOKENS if layer_parameters < SMALL_LAYER_PARAMETERS else GPU_TOKENS) * parallel.cp
 
 
 def size_for_engine(spec: ModelSpec, optim: Optim, tokens: Tokens, limit: Tokens) -> MicrobatchSize:
