@@ -104,6 +104,23 @@ def test_megatron_still_fuses_weight_gradients_only_with_apex(tiny):
         on_ranks({}, fuse_weight_gradients_without_the_patch, tiny())
 
 
+def dense_embedding_gradients_with_and_without_the_patch(folder):
+    engine, found = engine_for(folder, {}), []
+    cls = type(engine._model.chunks[0].embedding.word_embeddings)
+    for fuses in (cls._fuse_wgrad_accumulation, cls._fuse_wgrad_accumulation.__wrapped__):
+        cls._fuse_wgrad_accumulation = fuses
+        with Operators() as operators:
+            engine.forward_backward(random_steps("sft")[0], lambda out, batch: Loss(batch.token_mean(-out.logprobs)))
+        found.append(any("embedding_dense_backward" in name for name in operators.names))
+        engine.step(lr=0.0)
+    return found
+
+
+@pytest.mark.skipif(CUDA, reason="on a GPU, Megatron needs the patch only for tied embeddings")
+def test_only_the_patch_keeps_the_embedding_from_building_a_gradient_for_the_whole_vocabulary(tiny):
+    assert on_ranks({}, dense_embedding_gradients_with_and_without_the_patch, tiny()) == [[False, True]]
+
+
 def lone_collectives_and_a_large_norm(folder):
     engine_for(folder, {})
     from megalign.engine.optimizer import _sum_of_squares

@@ -1,5 +1,6 @@
 """Patches that choose the kernels of Megatron's weight gradients and of its routers."""
 
+from functools import wraps
 from importlib import import_module
 from types import SimpleNamespace
 from typing import Any
@@ -48,8 +49,8 @@ def add_embedding_gradient_in_place() -> None:
     Megatron does that only on a GPU, and never for tied embeddings. Otherwise, each microbatch builds a gradient for
     the whole vocabulary. Our output head also adds to `main_grad` itself, so tied embeddings need nothing special.
     """
-    layers = import_module("megatron.core.tensor_parallel.layers")
-    layers.VocabParallelEmbedding._fuse_wgrad_accumulation = _adds_gradient_in_place
+    cls = import_module("megatron.core.tensor_parallel.layers").VocabParallelEmbedding
+    cls._fuse_wgrad_accumulation = wraps(cls._fuse_wgrad_accumulation)(_adds_gradient_in_place)
     if not CUDA:
         vars(import_module("megatron.core.fusions.fused_embedding_wgrad")).update(
             can_accumulate_embedding_wgrad=lambda *tensors: True, accumulate_embedding_wgrad=_add_embedding_gradient
