@@ -71,10 +71,8 @@ def decoding_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tens
         return F.linear(inputs, weight, bias)
     # In the transposed product, oneDNN repacks the few rows and not the weight.
     if padding := -count % VECTOR_ROWS:
-        transposed = _linear(weight, F.pad(rows, (0, 0, 0, padding)))[:, :count]
-    else:
-        transposed = _linear(weight, rows)
-    outputs = transposed.T.contiguous().view(*inputs.shape[:-1], -1)
+        rows = F.pad(rows, (0, 0, 0, padding))
+    outputs = _transposed(_linear(weight, rows))[:count].view(*inputs.shape[:-1], -1)
     return outputs if bias is None else outputs.add_(bias)
 
 
@@ -107,7 +105,7 @@ def _mm(left: Tensor, right: Tensor) -> Tensor:
         transpose = len(left) <= FEW_ROWS and right.T.is_contiguous()
     else:
         transpose = right.numel() + len(left) * right.shape[1] < left.numel()
-    return _linear(right.T, left).T.contiguous() if transpose else _linear(left, right.T)
+    return _transposed(_linear(right.T, left)) if transpose else _linear(left, right.T)
 
 
 def _addmm(bias: Tensor, left: Tensor, right: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
@@ -120,5 +118,18 @@ def _addmm(bias: Tensor, left: Tensor, right: Tensor, *, beta: float = 1, alpha:
 
 def _linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """Return `inputs @ weight.T + bias` from oneDNN, for `inputs` [m, k] and `weight` [n, k]. The result is [m, n]."""
+    if not inputs.is_contiguous() and inputs.T.is_contiguous():
+        inputs = _transposed(inputs.T)
     dense = weight if weight.is_contiguous() or weight.T.is_contiguous() else weight.contiguous()
     return torch.ops.mkldnn._linear_pointwise.default(inputs, dense, bias, "none", [], "")
+
+
+def _transposed(matrix: Tensor) -> Tensor:
+    """Return the transpose [columns, rows] of a contiguous `matrix` [rows, columns], as a contiguous copy.
+
+    `matrix.T.contiguous()` copies one number at a time. Shuffling the channels of an image of one pixel, stored with
+    its channels last, makes the same copy with vector instructions.
+    """
+    rows, columns = matrix.shape
+    pixel = matrix.view(1, 1, 1, -1).permute(0, 3, 1, 2)
+    return F.channel_shuffle(pixel, rows).view(columns, rows)

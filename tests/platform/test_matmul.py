@@ -45,6 +45,20 @@ def test_onednn_matches_fp64_and_is_used_only_on_the_thread_that_asks():
     assert calls == calls_later == 4 * 16
 
 
+def decoding_errors():
+    weight, bias = torch.randn(37, 9), torch.randn(37)
+    inputs = [torch.randn(*rows, 9) for rows in [(1, 1), (1, 3), (4, 4), (17, 1), (8, 8), (5, 13)]]
+    outputs = [matmul.decoding_linear(each, weight, bias) for each in inputs]
+    assert all(each.is_contiguous() for each in outputs)
+    expected = [each.double() @ weight.double().T + bias for each in inputs]
+    return [float((actual - wanted).abs().max()) for actual, wanted in zip(outputs, expected, strict=True)]
+
+
+def test_a_decoding_layer_matches_fp64_with_any_number_of_rows():
+    (errors,) = on_ranks({}, decoding_errors)
+    assert max(errors) < 1e-5
+
+
 def step_through_onednn(folder, layout):
     matmul.MIN_MULTIPLICATIONS = 1
     engine = engine_for(folder, layout, kernels=Kernels(onednn=True), recompute=True)

@@ -100,7 +100,7 @@ def _swiglu_back(grad: Tensor, gate_and_up: Tensor) -> Tensor:
     result = grad.new_empty(gate_and_up.shape)
     grad_gate, grad_up = result.chunk(2, -1)
     torch.ops.aten.silu_backward(torch.mul(grad, up, out=grad_gate), gate, grad_input=grad_gate)
-    F.silu(grad_up.copy_(gate), inplace=True).mul_(grad)
+    torch.ops.aten.silu(gate, out=grad_up).mul_(grad)
     return result
 
 
