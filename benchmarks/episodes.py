@@ -1,12 +1,12 @@
 """Episodes of 10 turns whose history is rewritten: the update with and without sharing, and a rollout with slow tools.
 
-`update` compares one step's forward and backward pass with `train.share_prefixes` on and off. `rollout` compares a
-rollout with the episode whose tools are slowest, which is then run alone.
+`update` compares one step's forward and backward pass with `train.share_prefixes` on and off, in alternation.
+`rollout` compares a rollout with the episode whose tools are slowest, which is then run alone.
 """
 
 import argparse
-import gc
 import json
+import statistics
 import tempfile
 import time
 from collections.abc import Iterator
@@ -15,7 +15,8 @@ from pathlib import Path
 
 import numpy as np
 
-from megalign import Loss, Sample
+from benchmarks.race import spread
+from megalign import Loss
 from megalign.config.loading import load_run
 from megalign.data.prompts import Prompt, group_prompts
 from megalign.generation.generator import FixedWeightsGenerator
@@ -29,7 +30,7 @@ from megalign.training.job import Job
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 AGENT = Path(__file__).with_name("episodes_agent.py")
-TURNS, TURN_TOKENS = 10, 12
+TURNS, TURN_TOKENS, REPEATS = 10, 12, 3
 MIN_SPEEDUP, MAX_SLOWDOWN = 5, 1.3
 
 
@@ -65,23 +66,24 @@ def update(args: argparse.Namespace) -> bool:
 
     # Without sharing, a whole episode takes too much memory, so each call is packed on its own. The loss is the same.
     calls = [[branch] for (sample,) in groups for branch in sample.branches()]
-    seconds = {}
-    for share in (True, False):
-        engine = Engine.from_pretrained(args.model, precision="fp32", share_prefixes=share, microbatch_tokens=1024)
-        # The first update also allocates the optimizer's state.
-        engine.forward_backward([[Sample([1, 2], [0, 1])]], loss)
-        engine.step(lr=0.0)
-        started, cpu_started = time.perf_counter(), time.process_time()
-        metrics = engine.forward_backward(groups if share else calls, loss)
-        norm, seconds[share] = engine.step(lr=0.0), time.perf_counter() - started
-        print(
-            f"share_prefixes={share}: {seconds[share]:.1f} s ({time.process_time() - cpu_started:.1f} s of CPU), "
-            f"{metrics['computed_tokens']:.0f} tokens computed, loss {metrics['loss']:.5f}, gradient norm {norm:.5f}"
-        )
-        del engine
-        gc.collect()
-    print(f"the update is {(speedup := seconds[False] / seconds[True]):.1f} times as fast with sharing")
-    return speedup >= MIN_SPEEDUP
+    engines = {
+        share: Engine.from_pretrained(args.model, precision="fp32", share_prefixes=share, microbatch_tokens=1024)
+        for share in (True, False)
+    }
+    speedups = []
+    for repeat in range(1 + REPEATS):
+        seconds = {}
+        for share, engine in engines.items():
+            started = time.perf_counter()
+            metrics = engine.forward_backward(groups if share else calls, loss)
+            norm, seconds[share] = engine.step(lr=0.0), time.perf_counter() - started
+            print(
+                f"share_prefixes={share}: {seconds[share]:.1f} s{'' if repeat else ' (warm-up)'}, "
+                f"{metrics['computed_tokens']:.0f} tokens, loss {metrics['loss']:.5f}, gradient norm {norm:.5f}"
+            )
+        speedups.append(seconds[False] / seconds[True])
+    print(f"with sharing, the update runs at {spread(speedups[1:], 2, 'x')} the speed")
+    return statistics.median(speedups[1:]) >= MIN_SPEEDUP
 
 
 def rollout(args: argparse.Namespace) -> bool:
