@@ -64,6 +64,14 @@ def test_the_benchmark_chart_reads_the_ratios_and_not_the_seconds_or_the_ranges(
     assert figures.read_benchmark(table) == [("DPO, pairs", 2.5, 0.75)]
 
 
+def test_the_readme_repeats_the_current_speeds():
+    table = figures.read_benchmark((ROOT / "docs/performance.md").read_text(encoding="utf-8"))
+    speeds = {title: f"{speed:.2f}" for title, speed, _ in table}
+    rows = ["DPO, qa_pairs", "GRPO, whole step, gsm8k", "GRPO, whole step, qa_pairs", "SFT, instructions"]
+    stated = re.findall(r"(\d+\.\d+)x", prose(ROOT / "README.md").partition("**Speed.**")[2])
+    assert stated[: len(rows)] == [speeds[row] for row in rows]
+
+
 def prose(page):
     return re.sub(r"```.*?```", "", page.read_text(encoding="utf-8"), flags=re.DOTALL)
 
