@@ -35,6 +35,7 @@ class RealServer:
     model: Path
     url: str
     log: Path
+    process_group: int
 
     @property
     def keys(self):
@@ -56,11 +57,11 @@ def serving(installed, engine, model, folder, *flags):
     """Start a server as a user would, with API keys, and yield it once it is ready."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    server = RealServer(engine, model, f"http://127.0.0.1:{port}", folder / f"{engine}.log")
     command = [SCRIPTS / "serve", installed, engine, model, str(port), *FLAGS[engine], *flags]
     variables = {"SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{folder}/store"}
-    with server.log.open("w") as log:
+    with (log_path := folder / f"{engine}.log").open("w") as log:
         process = subprocess.Popen(command, stdout=log, stderr=log, env=os.environ | variables, start_new_session=True)
+    server = RealServer(engine, model, f"http://127.0.0.1:{port}", log_path, process.pid)
 
     def is_ready():
         assert process.poll() is None, server.log.read_text()[-4000:]

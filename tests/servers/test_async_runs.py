@@ -1,5 +1,8 @@
 """Asynchronous training on the real servers, whose weights change in the middle of their answers."""
 
+import os
+import signal
+import time
 from unittest import mock
 
 import torch
@@ -10,14 +13,24 @@ from tests.ranks import arrays, on_ranks
 from tests.runs import metrics_of, said
 
 STEPS = 6
+HEAD_START_SECONDS = 0.2
 
 
-def train_and_record(run):
+def train_and_record(run, server_group):
     """Return the weights of each version, and each answer that a step has taken."""
     from megalign import Engine
     from megalign.rollout.sampler import Sampler
 
     weights, samples, step, save = [], [], Engine.step, Sampler.save
+
+    def with_the_server_stopped(*arguments, forward_backward=Engine.forward_backward, **options):
+        # During a slow update, the server would finish every answer before the next refit.
+        time.sleep(HEAD_START_SECONDS)
+        os.killpg(server_group, signal.SIGSTOP)
+        try:
+            return forward_backward(*arguments, **options)
+        finally:
+            os.killpg(server_group, signal.SIGCONT)
 
     def record_then_step(engine, lr):
         weights.append(arrays(engine.hf_weights()))
@@ -27,7 +40,10 @@ def train_and_record(run):
         samples.extend(rollout.samples())
         save(sampler, rollout, *arguments)
 
-    with mock.patch.object(Engine, "step", record_then_step), mock.patch.object(Sampler, "save", record_then_save):
+    with (
+        mock.patch.multiple(Engine, forward_backward=with_the_server_stopped, step=record_then_step),
+        mock.patch.object(Sampler, "save", record_then_save),
+    ):
         assert "saved" in (text := said(run)), text
     assert "warning" not in text, text
     return weights, samples
@@ -37,7 +53,8 @@ def train_and_record(run):
 def test_each_token_comes_from_the_weights_that_its_version_names(server, tmp_path):
     sampling = ["train.batch_size=2", "rollout={samples: 2, max_new_tokens: 120, max_staleness: 2}"]
     keys = [*server.keys, *sampling, f"rewards={REWARDS}:checksum", f"train.steps={STEPS}", "optim.lr=1e-3"]
-    weights, samples = on_ranks({}, train_and_record, online_run("grpo", server.model, tmp_path, *keys))[0]
+    run = online_run("grpo", server.model, tmp_path, *keys)
+    weights, samples = on_ranks({}, train_and_record, run, server.process_group)[0]
     assert len(weights) == STEPS
     models = [reference.load(server.model) for _ in weights]
     for model, tensors in zip(models, weights, strict=True):
