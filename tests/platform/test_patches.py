@@ -140,3 +140,21 @@ def test_a_lone_replica_copies_no_buffer_and_a_large_gradients_norm_is_accurate(
     ((operators, norm),) = on_ranks({}, lone_collectives_and_a_large_norm, tiny())
     assert not operators
     assert norm == pytest.approx(0.1 * 2**12, rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("input_dtype", "grad_dtype", "tolerance"),
+    [
+        (torch.float32, torch.float32, 1e-5),
+        (torch.bfloat16, torch.bfloat16, 2e-2),
+        # A bf16 expert's gradient has been multiplied by the router's fp32 probabilities.
+        (torch.bfloat16, torch.float32, 1e-5),
+    ],
+)
+def test_swiglus_gradient_on_the_cpu_matches_autograd_in_fp64(input_dtype, grad_dtype, tolerance):
+    generator = torch.Generator().manual_seed(0)
+    inputs = torch.randn(5, 3, 14, generator=generator).to(input_dtype)
+    grad = torch.randn(5, 3, 7, generator=generator).to(grad_dtype)
+    exact = inputs.double().requires_grad_()
+    (exact[..., :7] * exact[..., :7].sigmoid() * exact[..., 7:]).backward(grad.double())
+    torch.testing.assert_close(cpu._swiglu_back(grad, inputs), exact.grad.to(grad_dtype), rtol=tolerance, atol=1e-6)

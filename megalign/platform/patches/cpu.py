@@ -95,7 +95,8 @@ def _swiglu(gate_and_up: Tensor) -> Tensor:
 
 def _swiglu_back(grad: Tensor, gate_and_up: Tensor) -> Tensor:
     """Return the gradient of `gate_and_up` ([..., 2 * width]), given that of the output ([..., width])."""
-    gate, up = gate_and_up.chunk(2, -1)
+    # In a bf16 expert, `grad` is fp32, because it has been multiplied by the router's probabilities.
+    gate, up = gate_and_up.to(grad.dtype).chunk(2, -1)
     # Both halves are computed in their places, because concatenating them takes about as long as computing them.
     result = grad.new_empty(gate_and_up.shape)
     grad_gate, grad_up = result.chunk(2, -1)
