@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.race import spread
-from megalign import Loss
+from benchmarks.sharing import time_updates
 from megalign.config.loading import load_run
 from megalign.data.prompts import Prompt, group_prompts
 from megalign.generation.generator import FixedWeightsGenerator
@@ -30,7 +30,7 @@ from megalign.training.job import Job
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 AGENT = Path(__file__).with_name("episodes_agent.py")
-TURNS, TURN_TOKENS, REPEATS = 10, 12, 3
+TURNS, TURN_TOKENS = 10, 12
 MIN_SPEEDUP, MAX_SLOWDOWN = 5, 1.3
 
 
@@ -53,37 +53,18 @@ def sampler_for(model: str, rows: list[dict], samples: int) -> Iterator[tuple[Sa
 
 
 def update(args: argparse.Namespace) -> bool:
-    from megalign import Engine
-
     with sampler_for(args.model, [{"rules": 20, "delays": [0] * TURNS}], args.episodes or 2) as (sampler, prompts):
         (answers,) = sampler.generate(prompts, sampler.settings, [0])
     groups = [[answer.sample()] for answer in answers]
     branches = [length for (sample,) in groups for length in sample.branch_lengths]
     print(f"{len(groups)} episodes with {len(branches)} branches of {min(branches)} to {max(branches)} tokens")
 
-    def loss(out, batch):
-        return Loss(-batch.token_mean(out.logprobs))
-
     # Without sharing, a whole episode takes too much memory, so each call is packed on its own. The loss is the same.
     calls = [[branch] for (sample,) in groups for branch in sample.branches()]
-    engines = {
-        share: Engine.from_pretrained(args.model, precision="fp32", share_prefixes=share, microbatch_tokens=1024)
-        for share in (True, False)
-    }
-    speedups = []
-    for repeat in range(1 + REPEATS):
-        seconds = {}
-        for share, engine in engines.items():
-            started = time.perf_counter()
-            metrics = engine.forward_backward(groups if share else calls, loss)
-            norm, seconds[share] = engine.step(lr=0.0), time.perf_counter() - started
-            print(
-                f"share_prefixes={share}: {seconds[share]:.1f} s{'' if repeat else ' (warm-up)'}, "
-                f"{metrics['computed_tokens']:.0f} tokens, loss {metrics['loss']:.5f}, gradient norm {norm:.5f}"
-            )
-        speedups.append(seconds[False] / seconds[True])
-    print(f"with sharing, the update runs at {spread(speedups[1:], 2, 'x')} the speed")
-    return statistics.median(speedups[1:]) >= MIN_SPEEDUP
+    shared, unshared = time_updates(args.model, groups, calls, microbatch_tokens=1024)
+    speedups = (unshared / shared).tolist()
+    print(f"with sharing, the update runs at {spread(speedups, 2, 'x')} the speed")
+    return statistics.median(speedups) >= MIN_SPEEDUP
 
 
 def rollout(args: argparse.Namespace) -> bool:
